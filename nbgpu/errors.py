@@ -1,0 +1,37 @@
+"""The errors that nbgpu raises, and its warning."""
+
+
+class NbgpuError(Exception):
+    """Base of every nbgpu error. The message names the cause and the next thing to type."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of a traceback, and still fails the cell.
+        return [str(self)]
+
+
+class UsageError(NbgpuError, ValueError):
+    """An argument or option that makes no sense."""
+
+
+class DriverError(NbgpuError):
+    """The NVIDIA driver is installed but does not work."""
+
+
+class BindingError(NbgpuError):
+    """A binding that cannot take effect."""
+
+
+class NoFreeGpuError(BindingError):
+    """There are GPUs, but too few of them are free."""
+
+
+class DeviceError(NbgpuError):
+    """Work on a device failed, or the device cannot be waited for."""
+
+
+class UnavailableError(NbgpuError):
+    """An optional library that this call needs is missing or unusable."""
+
+
+class NbgpuWarning(UserWarning):
+    """Something worked, but not as well as it should."""

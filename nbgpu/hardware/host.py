@@ -1,0 +1,98 @@
+"""The host: its memory, processors and processes, within a container's limits."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    total: int
+    free: int  # available, so reclaimable caches count as free
+    own: int  # this process's resident set
+    limited: bool  # whether the total is a container's or a job's limit
+
+    @property
+    def used(self) -> int:
+        return self.total - self.free
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yield this process's cgroup and its ancestors: a limit on any of them applies."""
+    for line in _read(CGROUP_MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root, inner = CGROUP_ROOT / controllers, Path(path.lstrip("/"))
+            yield from (root / folder for folder in (inner, *inner.parents))
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Yield (limit, used) for each limited cgroup, of version 2 or 1."""
+    for group in _cgroups("memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if not limit.isdigit():
+            continue
+        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        stat = dict(line.split()[:2] for line in _read(group / "memory.stat").splitlines())
+        cache = stat.get("total_inactive_file") or stat.get("inactive_file") or 0
+        yield int(limit), max(0, int(used or 0) - int(cache))
+
+
+def memory() -> HostMemory:
+    system, own = psutil.virtual_memory(), psutil.Process().memory_info().rss
+    limit, used = min(_memory_limits(), default=(system.total, 0))
+    if limit < system.total:
+        return HostMemory(limit, max(0, min(limit - used, system.available)), own, limited=True)
+    return HostMemory(system.total, system.available, own, limited=False)
+
+
+def usable_cores() -> int:
+    """Return how many cores this process may keep busy, by affinity and cgroup quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1]
+    for group in _cgroups("cpu"):
+        quota = _read(group / "cpu.max").split() or [
+            _read(group / f"cpu.cfs_{part}_us") for part in ("quota", "period")
+        ]
+        if all(part.isdigit() for part in quota):
+            limits.append(math.ceil(int(quota[0]) / int(quota[1])))
+    return max(1, min(limits))
+
+
+def cpu_name() -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def cpu_clock_mhz() -> float | None:
+    with suppress(Exception):  # psutil lacks this on some platforms and fails in some VMs
+        clock = psutil.cpu_freq()
+        return clock.max or clock.current or None
+    return None
+
+
+def describe_process(pid: int) -> tuple[str | None, str | None]:
+    """Return a process's name and user, where this process may see them."""
+    try:
+        facts = psutil.Process(pid).as_dict(["name", "username"])
+    except (psutil.Error, OSError, ValueError, OverflowError):
+        return None, None
+    return facts["name"], facts["username"]

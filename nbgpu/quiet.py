@@ -1,0 +1,42 @@
+"""Keeps background threads out of measurements, where they would compete for the GIL."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# A turn that is stuck in a slow driver call holds no GIL, so it is not worth waiting out.
+_TURN_PATIENCE_S = 0.05
+
+_changed = threading.Condition()
+_measurements = 0
+_turns = 0
+
+
+@contextmanager
+def measurement() -> Iterator[None]:
+    """Let running background turns finish, and refuse new ones until the block ends."""
+    global _measurements
+    with _changed:
+        _measurements += 1
+    try:
+        with _changed:
+            _changed.wait_for(lambda: not _turns, _TURN_PATIENCE_S)
+        yield
+    finally:
+        with _changed:
+            _measurements -= 1
+
+
+@contextmanager
+def background_turn() -> Iterator[bool]:
+    """Yield whether a background thread may work now."""
+    global _turns
+    with _changed:
+        allowed = not _measurements
+        _turns += allowed
+    try:
+        yield allowed
+    finally:
+        with _changed:
+            _turns -= allowed
+            _changed.notify_all()

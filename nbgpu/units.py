@@ -1,0 +1,81 @@
+"""Sizes and durations, as people type and read them."""
+
+import math
+import re
+
+from nbgpu.errors import UsageError
+
+UNKNOWN = "unknown"
+MIB = 1 << 20
+GIB = 1 << 30
+
+# GB means GiB, as it does on a card's box and in nvidia-smi.
+_BYTES = {"b": 1} | {
+    prefix + suffix: 1024**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix in ("", "b", "i", "ib")
+}
+_SECONDS = {
+    name: seconds
+    for names, seconds in {
+        "us µs": 1e-6,
+        "ms": 1e-3,
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hour hours": 3600,
+    }.items()
+    for name in names.split()
+}
+_QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([^\W\d]*)\s*")
+
+
+def is_unit(word: str) -> bool:
+    return word.lower() in _BYTES or word.lower() in _SECONDS
+
+
+def _parse(value: str | float, units: dict[str, int] | dict[str, float], hint: str) -> float:
+    amount = math.nan
+    if isinstance(value, str):
+        match = _QUANTITY.fullmatch(value.lower())
+        if match and not match[2]:
+            raise UsageError(f"{value!r} has no unit. Write {hint}.")
+        if match and match[2] in units:
+            amount = float(match[1]) * units[match[2]]
+    elif hasattr(value, "__float__") and not isinstance(value, bool):
+        amount = float(value)
+    if not 0 <= amount < math.inf:
+        raise UsageError(f"Cannot read {value!r}. Write {hint}.")
+    return amount
+
+
+def parse_size(value: str | float) -> int:
+    """Return bytes, from a number of bytes or from text with a unit."""
+    return int(_parse(value, _BYTES, "a size such as 20GB or 512MB"))
+
+
+def parse_duration(value: str | float) -> float:
+    """Return seconds, from a number of seconds or from text with a unit."""
+    return _parse(value, _SECONDS, "a duration such as 90s or 10m")
+
+
+def format_size(size: float | None) -> str:
+    if size is None:
+        return UNKNOWN
+    for unit, scale in (("TiB", 1 << 40), ("GiB", GIB), ("MiB", MIB), ("KiB", 1 << 10)):
+        if abs(size) >= scale * 0.9995:
+            amount = size / scale
+            return f"{amount:.0f} {unit}" if abs(amount) >= 99.95 else f"{amount:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def format_duration(seconds: float | None) -> str:
+    """Return three significant digits, or minutes and seconds for long spans."""
+    if seconds is None:
+        return UNKNOWN
+    if seconds >= 99.95:
+        minutes, rest = divmod(round(seconds), 60)
+        return f"{minutes} min {rest} s" if rest else f"{minutes} min"
+    for unit, scale in (("s", 1), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9)):
+        if abs(seconds) >= scale * 0.9995:
+            return f"{seconds / scale:.3g} {unit}"
+    return "0 s"
