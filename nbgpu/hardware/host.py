@@ -12,6 +12,7 @@ import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,17 @@ def cpu_name() -> str:
 
 def cpu_clock_mhz() -> float | None:
     with suppress(Exception):  # psutil lacks this on some platforms and fails in some VMs
-        clock = psutil.cpu_freq()
-        return clock.max or clock.current or None
+        if clock := psutil.cpu_freq():
+            return clock.max or clock.current or None
     return None
+
+
+def has_nvidia_card() -> bool:
+    """Return whether an NVIDIA display or 3D controller is on the bus, whatever the driver says."""
+    return any(
+        _read(card / "vendor") == "0x10de" and _read(card / "class").startswith("0x03")
+        for card in PCI_DEVICES.glob("*")
+    )
 
 
 def describe_process(pid: int) -> tuple[str | None, str | None]:

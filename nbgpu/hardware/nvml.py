@@ -1,0 +1,220 @@
+"""Readings from NVML. One failure costs one field or one device, and is never remembered."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import pynvml
+
+from nbgpu.errors import DriverError
+from nbgpu.hardware import host
+from nbgpu.hardware.gpu import ComputeMode, Gpu, Process
+
+_INIT_ADVICE = {
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "its libraries and its kernel module are different "
+    "versions (driver/library version mismatch), as after an upgrade. Restart the machine",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "its kernel module is not loaded. Restart the machine or "
+    "reinstall the driver",
+    pynvml.NVML_ERROR_NO_PERMISSION: "this user has no permission to open /dev/nvidia*. Ask the "
+    "administrator for access",
+    pynvml.NVML_ERROR_UNKNOWN: "NVML gives an unknown error, as in a container that has lost "
+    "access to its GPUs. Restart the container",
+}
+_COMPUTE_MODES: dict[int, ComputeMode] = {0: "default", 2: "prohibited", 3: "exclusive"}
+_PROCESS_LISTS: dict[str, Literal["compute", "graphics"]] = {
+    "Graphics": "graphics",
+    "MPSCompute": "compute",
+    "Compute": "compute",  # last, so that a process that does both counts as computing
+}
+_SLOWDOWNS = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "temperature",
+    0x40: "temperature",
+    0x80: "power brake",
+}
+
+
+class Memory(NamedTuple):
+    total: int
+    used: int
+    free: int
+    shared: bool = False
+
+
+def _start() -> bool:
+    try:
+        pynvml.nvmlInit()
+    except Exception as error:
+        code = getattr(error, "value", None)
+        if code == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            return False
+        if code == pynvml.NVML_ERROR_DRIVER_NOT_LOADED and not host.has_nvidia_card():
+            return False  # clusters install one image on nodes with and without cards
+        cause = _INIT_ADVICE.get(code, f"NVML says {str(error)!r}. Run `nbgpu doctor`")
+        message = f"The NVIDIA driver is not working: {cause}, or use `%gpu cpu`."
+        raise DriverError(message) from None
+    return True
+
+
+@contextmanager
+def session() -> Iterator[bool]:
+    """Open NVML, and yield False if the machine has none. Sessions nest, across threads too."""
+    present = _start()
+    try:
+        yield present
+    finally:
+        if present:
+            _ask("nvmlShutdown")
+
+
+def _ask(function: str, *arguments: Any, **options: Any) -> Any:
+    """Return pynvml's answer or None. It raises more than NVMLError, and older ones lack calls."""
+    try:
+        answer = getattr(pynvml, function)(*arguments, **options)
+        return answer.decode() if isinstance(answer, bytes) else answer
+    except Exception:
+        return None
+
+
+def _running(api: str, handle: Any) -> list[Any] | None:
+    for version in ("", "_v2"):  # drivers before R510 lack the current version
+        found = _ask(f"nvmlDeviceGet{api}RunningProcesses{version}", handle)
+        if found is not None:
+            return list(found)
+    return None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Reads one device, for as long as the session that found it is open."""
+
+    gpu: Gpu  # the fields that never change
+    handle: Any = None  # None if the device failed, as calls on such a handle have crashed
+
+    def _get(self, what: str, *arguments: Any, **options: Any) -> Any:
+        if self.handle is None:
+            return None
+        return _ask(f"nvmlDeviceGet{what}", self.handle, *arguments, **options)
+
+    def memory(self) -> Memory | None:
+        if self.handle is None:
+            return None
+        try:
+            # The first version counts the driver's reserve as used.
+            info = self._get("MemoryInfo", version=pynvml.nvmlMemory_v2)
+            info = info or pynvml.nvmlDeviceGetMemoryInfo(self.handle)
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED or self.gpu.mig_parent:
+                return None
+            shared = host.memory()
+            return Memory(shared.total, shared.used, shared.free, shared=True)
+        return Memory(info.total, info.used, info.free)
+
+    def processes(self) -> tuple[Process, ...] | None:
+        """Return who is on the device, without names, which cost more to look up."""
+        if self.handle is None:
+            return None
+        lists = {api: _running(api, self.handle) for api in _PROCESS_LISTS}
+        found = {
+            entry.pid: Process(entry.pid, kind, entry.usedGpuMemory)
+            for api, kind in _PROCESS_LISTS.items()
+            for entry in lists[api] or ()
+        }
+        return tuple(found.values()) if found or lists["Compute"] is not None else None
+
+    def slowdowns(self) -> tuple[str, ...]:
+        """Return why the clocks are held down now. Being idle is no such reason."""
+        bits = self._get("CurrentClocksEventReasons") or self._get("CurrentClocksThrottleReasons")
+        return tuple(dict.fromkeys(why for bit, why in _SLOWDOWNS.items() if bit & (bits or 0)))
+
+    def clocks_mhz(self) -> tuple[int | None, int | None]:
+        """Return the multiprocessors' current and highest clock."""
+        sm = pynvml.NVML_CLOCK_SM
+        return self._get("ClockInfo", sm), self._get("MaxClockInfo", sm)
+
+    def read(self) -> Gpu:
+        total, used, free, shared = self.memory() or (None, None, None, False)
+        processes, display = self.processes(), self._get("DisplayActive")
+        return replace(
+            self.gpu,
+            memory_total=total,
+            memory_used=used,
+            memory_free=free,
+            memory_shared=shared,
+            utilization=getattr(self._get("UtilizationRates"), "gpu", None),
+            temperature=self._get("Temperature", pynvml.NVML_TEMPERATURE_GPU),
+            processes=processes and tuple(map(named, processes)),
+            compute_mode=_COMPUTE_MODES.get(self._get("ComputeMode")),
+            display=None if display is None else bool(display),
+        )
+
+
+def named(process: Process) -> Process:
+    name, user = host.describe_process(process.pid)
+    if name is None:
+        name = os.path.basename(_ask("nvmlSystemGetProcessName", process.pid) or "") or None
+    return replace(process, name=name, user=user)
+
+
+def _slices(parent: Probe) -> Iterator[Probe]:
+    for slot in range(parent._get("MaxMigDeviceCount") or 0):
+        if handle := parent._get("MigDeviceHandleByIndex", slot):
+            get = Probe(parent.gpu, handle)._get
+            alias = f"MIG-{parent.gpu.uuid}/{get('GpuInstanceId')}/{get('ComputeInstanceId')}"
+            own = {"uuid": get("UUID"), "name": get("Name"), "mig_slot": slot, "mig_alias": alias}
+            yield Probe(replace(parent.gpu, mig_parent=False, **own), handle)
+
+
+def _probe(index: int) -> Probe:
+    try:
+        # By index, because a lookup by UUID fails for every GPU once one is lost.
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid = pynvml.nvmlDeviceGetUUID(handle)
+    except Exception as error:
+        return Probe(Gpu(index, error=str(error)))
+    get = Probe(Gpu(index), handle)._get
+    bus = getattr(get("PciInfo"), "busId", None)
+    gpu = Gpu(
+        index,
+        uuid.decode() if isinstance(uuid, bytes) else uuid,
+        get("Name"),
+        compute_capability=get("CudaComputeCapability"),
+        pci_bus_id=bus.decode() if isinstance(bus, bytes) else bus,
+        mig_parent=bool((get("MigMode") or [0])[0]),
+    )
+    return Probe(gpu, handle)
+
+
+def probes() -> list[Probe]:
+    """Return every GPU, each followed by its MIG slices. Needs an open session."""
+    try:
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        raise DriverError(f"NVML cannot count the GPUs: {error}. Run `nbgpu doctor`.") from None
+    found = []
+    for probe in map(_probe, range(count)):
+        found += [probe, *(_slices(probe) if probe.gpu.mig_parent else ())]
+    return found
+
+
+def read_gpus() -> list[Gpu] | None:
+    """Return a full reading of every device, or None if the machine has no NVML."""
+    with session() as present:
+        return [probe.read() for probe in probes()] if present else None
+
+
+def versions() -> tuple[str | None, str | None]:
+    """Return the driver's version, and the newest CUDA that it runs."""
+    with session() as present:
+        if not present:
+            return None, None
+        cuda = _ask("nvmlSystemGetCudaDriverVersion")
+        return _ask("nvmlSystemGetDriverVersion"), cuda and f"{cuda // 1000}.{cuda % 1000 // 10}"
+
+
+def module_file() -> str:
+    """Return where pynvml came from: a deprecated package of that name has shadowed NVIDIA's."""
+    return str(pynvml.__file__)
