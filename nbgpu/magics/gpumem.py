@@ -1,0 +1,8 @@
+from IPython.core.magic import magics_class
+
+from nbgpu.magics.base import Magic
+
+
+@magics_class
+class GpuMemMagic(Magic):
+    pass

@@ -1,0 +1,1 @@
+"""Values as text, HTML, SVG, plots and the live panel."""
