@@ -1,0 +1,141 @@
+"""Fixtures that run real kernels and scripts on described machines, and the reasons to skip."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import harness
+import standin
+from nbgpu.errors import DriverError
+from nbgpu.hardware import offer
+from standin import build, setup_cupy
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--forbid-skips", action="store_true", help="fail any skipped test not marked gpu"
+    )
+
+
+def _installed(distribution):
+    return any(importlib.metadata.distributions(name=distribution))
+
+
+@functools.cache
+def _why_not(need):
+    """Return why a marker's or a module's need is not met here, or None."""
+    if need == "gpu":
+        try:
+            return None if offer.all_gpus() else "needs a real NVIDIA GPU"
+        except DriverError as error:
+            return str(error)
+    if need == "cupy":
+        return None if setup_cupy.is_set_up() else "needs CuPy prepared by scripts/test"
+    if need == "torch":
+        found = _installed("torch") and _installed("nvidia-cudnn-cu13")
+        return None if found else "needs a CUDA 13 build of PyTorch, which .ci/run installs"
+    if need == "browser":
+        found = shutil.which("chromium") and _installed("playwright") and _installed("jupyterlab")
+        return None if found else "needs chromium, Playwright and JupyterLab"
+    module = need.removeprefix("module ")
+    return None if importlib.util.find_spec(module) else f"needs {module}"
+
+
+def pytest_runtest_setup(item):
+    needs = [name for name in ("gpu", "cupy", "torch", "browser") if item.get_closest_marker(name)]
+    needs += [f"module {name}" for mark in item.iter_markers("needs") for name in mark.args]
+    for reason in filter(None, map(_why_not, needs)):
+        pytest.skip(reason)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    forbidden = item.config.getoption("--forbid-skips") and not item.get_closest_marker("gpu")
+    if report.skipped and forbidden:
+        report.outcome, report.longrepr = "failed", f"may not be skipped: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def machine(cleanup):
+    """machine("server8" or a dict) gives a stand-in machine."""
+    if reason := build.why_not():
+        pytest.skip(reason)
+    return lambda spec: cleanup.enter_context(standin.Machine(spec))
+
+
+@pytest.fixture
+def environment(request, tmp_path):
+    """environment(machine, NAME=value or None) gives the variables for a child process.
+
+    With no machine, real GPUs are hidden, except from tests marked gpu.
+    """
+
+    def make(machine=None, **changes):
+        env = machine.env if machine else dict(os.environ, PYTHONPATH=str(Path(__file__).parent))
+        if machine:
+            changes = {"CUDA_VISIBLE_DEVICES": None, "CUDA_DEVICE_ORDER": None} | changes
+        elif not request.node.get_closest_marker("gpu") and not _why_not("gpu"):
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        env |= {"NBGPU_LEASE_DIR": tmp_path / "leases", "IPYTHONDIR": tmp_path / "ipython"}
+        env |= {"JAX_PLATFORMS": "cpu"} | changes
+        return {name: str(value) for name, value in env.items() if value is not None}
+
+    return make
+
+
+@pytest.fixture
+def kernel(environment, tmp_path, cleanup):
+    """kernel(machine, NAME=value) gives a real kernel, with nbgpu loaded unless load=False."""
+
+    def start(machine=None, *, load=True, **variables):
+        started = harness.Kernel(environment(machine, **variables), tmp_path)
+        cleanup.callback(started.close)
+        if load:
+            started.run("%load_ext nbgpu")
+        return started
+
+    return start
+
+
+@pytest.fixture
+def script(environment, tmp_path):
+    """script(code, machine, NAME=value) runs plain Python and returns what it printed."""
+
+    def run(code, machine=None, **variables):
+        return harness.run_script(code, environment(machine, **variables), tmp_path)
+
+    return run
+
+
+@pytest.fixture
+def terminal(environment, tmp_path):
+    """terminal(*cells, machine=...) runs cells in terminal IPython and returns what it printed."""
+
+    def run(*cells, machine=None, **variables):
+        code = f"""
+            from IPython.terminal.interactiveshell import TerminalInteractiveShell
+            shell = TerminalInteractiveShell.instance(simple_prompt=True, colors="nocolor")
+            for cell in {["%load_ext nbgpu", *cells]!r}:
+                shell.run_cell(cell, store_history=True).raise_error()
+        """
+        return harness.run_script(code, environment(machine, **variables), tmp_path)
+
+    return run

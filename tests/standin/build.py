@@ -1,0 +1,83 @@
+"""Compile the libraries into the cache, once for each version of the sources."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from . import headers, layout
+from .tools import CXX, cache_dir, digest, once
+
+SOURCES = Path(__file__).resolve().parent / "src"
+# -Wmissing-declarations: every exported function must be one that a header declares.
+FLAGS = "-std=c++17 -O1 -g1 -fPIC -Wall -Werror=missing-declarations -Wno-deprecated-declarations"
+# source folder: (library, exported symbols, libraries it needs)
+LIBRARIES = {
+    "state": ("libstandin.so", "*", []),
+    "nvml": ("libnvidia-ml.so.1", "nvml*", ["libstandin.so"]),
+    "cuda": ("libcuda.so.1", "cu*; standinEnqueueWork", ["libstandin.so"]),
+    "runtime": ("libstandin-runtime.so", "cuda*", []),
+}
+
+
+def why_not():
+    """Return why the libraries cannot be built here, or None."""
+    if sys.platform != "linux":
+        return "the stand-in driver needs Linux"
+    return None if shutil.which(CXX) else f"the stand-in driver needs {CXX}"
+
+
+def _generate(folder):
+    """Write the state layout, and the lists of errors and functions in NVIDIA's headers."""
+    (folder / "layout.h").write_text(layout.header())
+    for api, result_type in {"nvml": "nvmlReturn_t", "cuda": "CUresult"}.items():
+        errors = headers.constants(f"{api}.h", f"{api.upper()}_(?=ERROR_|SUCCESS)")
+        rows = [f'{{{code}, "{name}"}},\n' for name, code in errors.items()]
+        (folder / f"{api}_errors.inc").write_text("".join(rows))
+        text = subprocess.check_output([CXX, "-E", headers.include_dir() / f"{api}.h"], text=True)
+        names = sorted(set(re.findall(rf"\b{result_type}\s+(\w+)\s*\(", text)))
+        (folder / f"{api}_functions.inc").write_text("".join(f"FUNCTION({n})\n" for n in names))
+
+
+def _compile(folder):
+    _generate(folder)
+
+    def one(source):
+        output = folder / f"{source.parent.name}-{source.stem}.o"
+        includes = [f"-I{folder}", f"-I{SOURCES}", "-isystem", headers.include_dir()]
+        subprocess.run([CXX, *FLAGS.split(), *includes, "-c", source, "-o", output], check=True)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(one, [s for part in LIBRARIES for s in SOURCES.glob(f"{part}/*.cpp")]))
+
+
+def _link(objects, folder, missing):
+    for part, (library, exported, needs) in LIBRARIES.items():
+        hidden = "".join(f"{name}; " for name in missing)
+        script = folder / f"{part}.map"
+        rest = "" if exported == "*" else f"local: {hidden}*;"
+        script.write_text(f"{{ global: {exported}; {rest} }};\n")
+        options = f"-soname,{library},--version-script,{script},-Bsymbolic,--as-needed"
+        inputs = [*sorted(objects.glob(f"{part}-*.o")), *(folder / name for name in needs)]
+        command = [CXX, "-shared", f"-Wl,{options},-z,defs,-z,nodelete,-rpath,$ORIGIN", *inputs]
+        subprocess.run([*command, "-ldl", "-pthread", "-o", folder / library], check=True)
+
+
+def build(missing=()):
+    """Return a folder holding the libraries, linked without the symbols in missing."""
+    files = [path.read_bytes() for path in sorted(SOURCES.glob("*/*"))]
+    key = digest(
+        files, layout.header(), headers.include_dir(), CXX, FLAGS, Path(__file__).read_bytes()
+    )
+    objects = cache_dir() / f"build-{key}"
+    with once(objects) as needed:
+        if needed:
+            _compile(objects)
+    folder = objects / f"lib-{digest(sorted(missing))}"
+    with once(folder) as needed:
+        if needed:
+            _link(objects, folder, missing)
+    return folder
