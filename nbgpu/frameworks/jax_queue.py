@@ -1,18 +1,89 @@
-"""Waiting for JAX, which has no call that waits for all of its work."""
+"""Waiting for JAX, which has no call that waits for all of its work.
+
+`effects_barrier` covers only side effects, and `live_arrays` misses discarded results. But each
+device runs its computations in order, so a trivial one that is queued last ends last.
+"""
 
 from collections.abc import Callable
+from functools import cache
 from types import ModuleType
+from typing import Any
+
+from nbgpu.hardware.patience import poll
+
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+_NEWEST_ARRAYS = 32
 
 
 def started(jax: ModuleType) -> bool:
     return bool(jax._src.xla_bridge.backends_are_initialized())
 
 
+def _in_use(device: Any) -> bool:
+    # The first allocation on a GPU makes JAX reserve most of its memory.
+    stats = device.memory_stats()
+    return not stats or bool(stats.get("peak_bytes_in_use", True))
+
+
+class _Queues:
+    """The wait, with the `device` and `compile_seconds` that a timing reports."""
+
+    def __init__(self, jax: ModuleType) -> None:
+        self._jax = jax
+        self._backends: list[Any] = []
+        self._unused: list[Any] = []
+        self._markers: dict[Any, Callable[[], Any]] = {}
+        self.compile_seconds = 0.0
+        jax.monitoring.register_event_duration_secs_listener(self._count_compile)
+
+    def _count_compile(self, event: str, seconds: float, **_details: object) -> None:
+        if event == _COMPILE_EVENT:
+            self.compile_seconds += seconds
+
+    def _compile_marker(self, device: Any) -> Callable[[], Any]:
+        jax, users_share = self._jax, self.compile_seconds
+        on_device = jax.sharding.SingleDeviceSharding(device)
+        marker: Callable[[], Any] = jax.jit(lambda: 0, out_shardings=on_device).lower().compile()
+        marker()  # the first call is slow
+        self.compile_seconds = users_share
+        return marker
+
+    def prepare(self) -> None:
+        """Compile a marker for each device that has come into use."""
+        backends = list(self._jax._src.xla_bridge.backends().values())
+        if backends != self._backends:
+            self._backends, self._markers = backends, {}
+            self._unused = [device for backend in backends for device in backend.local_devices()]
+        for device in list(filter(_in_use, self._unused)):
+            self._markers[device] = self._compile_marker(device)
+            self._unused.remove(device)
+
+    @property
+    def device(self) -> str:
+        platforms = {device.platform.upper() for device in self._markers}
+        return f"{' and '.join(sorted(platforms - {'CPU'})) or 'CPU'} (JAX)"
+
+    def __call__(self) -> None:
+        markers = [marker() for marker in self._markers.values()]
+        for marker in markers:
+            _await(marker)
+        # Transfers are not in that order. Their arrays are among the newest, which come first.
+        for array in self._jax.live_arrays()[:_NEWEST_ARRAYS]:
+            _await(array)
+        for marker in markers:
+            marker.block_until_ready()
+
+
+def _await(array: Any) -> None:
+    poll(lambda: array.is_deleted() or array.is_ready())
+
+
+_queues = cache(_Queues)
+
+
 def waiter(jax: ModuleType) -> Callable[[], None] | None:
     if not started(jax):
         return None
-
-    def wait() -> None:
-        jax.block_until_ready(jax.live_arrays())
-
-    return wait
+    queues = _queues(jax)
+    queues.prepare()
+    return queues

@@ -1,8 +1,141 @@
-from IPython.core.magic import magics_class
+"""`%%gputime` and `%gputime`: their options, and which of them go together."""
 
+import argparse
+import sys
+from typing import Any
+
+from IPython.core.magic import line_cell_magic, magics_class, needs_local_scope, no_var_expand
+
+from nbgpu.errors import UsageError
 from nbgpu.magics.base import Magic
+from nbgpu.magics.parser import Parser, checked, positive_integer, split
+from nbgpu.units import parse_duration
+
+_EXAMPLES = """\
+  %%gputime                              the true time of this cell, run once
+  %gputime y = x @ x                     the same for one statement
+  %gputime -r 20 -v t x @ x              median and IQR of 20 samples, stored in t
+  %%gputime --lines                      which statement pays for which
+  %gputime -r 9 --bytes 2*x.nbytes x + 1   with the rate in GB/s
+  %gputime -r 9 --name fft convolve(x)   keep it under a name, and then:
+  %gputime --compare direct fft          table and plot, against the first"""
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "%gputime",
+        usage="%%gputime [options]\n"
+        "       %gputime [options] [--] STATEMENT\n"
+        "       %gputime --compare [LABEL ...]",
+        description="Time code truthfully: wait for every device, run it once, and wait again.\n"
+        "Variables and the last value behave as in any cell. -r, -n and --budget repeat the\n"
+        "code, after a first run that is shown apart and a warm-up.",
+        examples=_EXAMPLES,
+    )
+    add = parser.add_argument
+    add("-r", dest="samples", metavar="SAMPLES", type=positive_integer, help="samples to take")
+    add(
+        "-n",
+        dest="loops",
+        metavar="LOOPS",
+        type=positive_integer,
+        help="runs in each sample (default: enough for 10 ms)",
+    )
+    add("--budget", metavar="TIME", type=checked(parse_duration), help="sample this long, as in 2s")
+    add("--lines", action="store_true", help="time each statement; runs the cell twice")
+    add("--cold", action="store_true", help="flush the GPU's L2 cache before each run")
+    add("--events", action="store_true", help="add the current stream's CUDA-event interval")
+    add("--bytes", metavar="EXPR", help="bytes that one run moves, to give GB/s")
+    add("--flops", metavar="EXPR", help="operations in one run, to give FLOP/s")
+    add("--name", metavar="LABEL", help="keep the result for --compare")
+    add("--compare", action="store_true", help="show named timings side by side (default: all)")
+    add("--cluster", metavar="CLIENT", help="wait for the workers of this Dask client")
+    parser.add_result_options()
+    return parser
+
+
+_REPEATS = {"samples": "-r", "loops": "-n", "budget": "--budget"}
+_LOCAL = _REPEATS | {name: f"--{name}" for name in ("lines", "cold", "events")}
+_EXCLUDES = {
+    "compare": _LOCAL | {name: f"--{name}" for name in ("bytes", "flops", "name", "cluster")},
+    "cluster": _LOCAL,
+    "lines": _REPEATS,
+}
 
 
 @magics_class
 class GpuTimeMagic(Magic):
-    pass
+    parser = _parser()
+
+    def attach(self) -> None:
+        super().attach()
+        self.undo.callback(_end_helper_threads)
+
+    def _options(self, words: list[str]) -> argparse.Namespace:
+        """Parse the words. Site defaults give way to a mode that cannot use them."""
+        typed, options = self.parser.parse(words), self.parse(words)
+        for mode, excluded in _EXCLUDES.items():
+            for name, spelling in excluded.items() if getattr(options, mode) else ():
+                if getattr(typed, name) != self.parser.get_default(name):
+                    raise UsageError(f"--{mode} and {spelling} do not go together. Drop one.")
+                setattr(options, name, self.parser.get_default(name))
+        return options
+
+    def _expand(self, word: str, local_ns: dict[str, Any] | None) -> str:
+        from IPython.utils.text import DollarFormatter
+
+        if "$" not in word and "{" not in word:
+            return word
+        try:
+            return DollarFormatter().vformat(word, (), {**self.shell.user_ns, **(local_ns or {})})
+        except Exception:
+            return word  # as in every other magic
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def gputime(
+        self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        from nbgpu.magics import gputime_run
+        from nbgpu.magics.cell import Cell, without_own_frames
+        from nbgpu.magics.gputime_line import split_options
+
+        words, rest = split_options(line, lambda word: self._expand(word, local_ns))
+        if "--compare" in words:
+            if cell and cell.strip():
+                raise UsageError("--compare runs no code. Write `%gputime --compare`, with one %.")
+            return gputime_run.compare(self, *self._labels(words, rest, local_ns))
+        options = self._options(words)
+        has_statement = rest and not rest.startswith("#")
+        if cell is not None and has_statement:
+            raise UsageError(
+                f"%%gputime takes only options on its first line, and {rest!r} is none. "
+                "Put code below it, and quotes around a value that has spaces."
+            )
+        if cell is None and not has_statement:
+            raise UsageError(
+                "There is nothing to time. Write `%gputime STATEMENT`, or start a cell with "
+                "`%%gputime`."
+            )
+        try:
+            body = Cell(self.shell, rest if cell is None else cell, local_ns)
+            return gputime_run.time(self, options, body)
+        except BaseException as error:
+            raise without_own_frames(error)  # noqa: B904 (it is the same error)
+
+    def _labels(
+        self, words: list[str], rest: str, local_ns: dict[str, Any] | None
+    ) -> tuple[argparse.Namespace, list[str]]:
+        """Take the labels from after --compare, where more options may follow them."""
+        more = [self._expand(word, local_ns) for word in split(rest)]
+        end = next((i for i, word in enumerate(more) if word.startswith("-")), len(more))
+        return self._options(words + more[end:]), more[:end]
+
+    gputime.__doc__ = parser.format_help()
+
+
+def _end_helper_threads() -> None:
+    if patience := sys.modules.get("nbgpu.hardware.patience"):
+        patience.end_idle_helpers()

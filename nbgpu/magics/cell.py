@@ -1,0 +1,131 @@
+"""The body of a magic, compiled once and run as IPython would have run it.
+
+`shell.run_cell` will not do: it swallows the cell's exception and displays its value itself.
+"""
+
+import ast
+import inspect
+import io
+import symtable
+import tokenize
+from collections.abc import Callable
+from functools import partial
+from types import CodeType
+from typing import Any, NamedTuple
+
+from nbgpu.errors import UsageError
+
+_AWAIT = (
+    "This magic cannot run top-level `await`, so nothing has run. Put the code in a block "
+    "instead: `with nbgpu.timer() as t:` or `with nbgpu.track_memory() as m:`."
+)
+
+
+class Statement(NamedTuple):
+    number: int  # of its first line in the notebook's cell
+    source: str
+    run: Callable[[], Any]
+
+
+def _ends_in_semicolon(python: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(python).readline)
+    words = [t.string for t in tokens if t.string.strip() and t.type != tokenize.COMMENT]
+    return words[-1:] == [";"]
+
+
+def _lines_above(source: str, typed: str) -> int:
+    """Count the lines above the source's first statement in the cell as it was typed."""
+    code = source.strip()
+    whole = typed if code in typed else source
+    return whole.count("\n", 0, whole.rfind(code))
+
+
+class Cell:
+    """Making one raises SyntaxError or UsageError if the source cannot run.
+
+    `local_ns` holds the locals of the function that a line magic stands in.
+    """
+
+    def __init__(self, shell: Any, source: str, local_ns: dict[str, Any] | None = None) -> None:
+        self.source = source
+        self._globals = shell.user_global_ns
+        self._locals = shell.user_ns if local_ns is None else local_ns
+
+        inputs = shell.history_manager.input_hist_raw
+        padding = "\n" * _lines_above(source, inputs[-1] if inputs else "")
+        self.python: str = padding + shell.transform_cell(source).lstrip("\n")
+        self._filename = shell.compile.cache(self.python, len(inputs) - 1)
+        self._tree = shell.transform_ast(shell.compile.ast_parse(self.python, self._filename))
+
+        nodes = self._tree.body
+        silent = _ends_in_semicolon(self.python) or shell.ast_node_interactivity == "none"
+        self.statements = [
+            Statement(
+                node.lineno,
+                self._text(node, padding + source.strip()),
+                self._compile(shell, node, gives_value=node is nodes[-1] and not silent),
+            )
+            for node in nodes
+        ]
+        self._runs = [statement.run for statement in self.statements]
+
+    def _text(self, node: ast.stmt, typed: str) -> str:
+        text = ast.get_source_segment(self.python, node) or ""
+        if text.startswith("get_ipython()."):  # show a nested magic as it was typed
+            text = "".join(typed.splitlines()[node.lineno - 1 : node.lineno]) or text
+        return " ".join(line.strip() for line in text.splitlines())
+
+    def _compile(self, shell: Any, node: ast.stmt, gives_value: bool) -> Callable[[], Any]:
+        with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+            if gives_value and isinstance(node, ast.Expr):
+                code = shell.compile(ast.Expression(node.value), self._filename, "eval")
+            else:
+                code = shell.compile(ast.Module([node], []), self._filename, "exec")
+        if code.co_flags & inspect.CO_COROUTINE:
+            raise UsageError(_AWAIT)
+        return partial(self.evaluate, code) if self._nests(code) else self._bound(code)
+
+    def _bound(self, code: CodeType) -> Callable[[], Any]:
+        return partial(eval, code, self._globals, self._locals)
+
+    def _nests(self, code: CodeType) -> bool:
+        in_function = self._locals is not self._globals
+        return in_function and any(isinstance(constant, CodeType) for constant in code.co_consts)
+
+    def evaluate(self, code: CodeType) -> Any:
+        """Run code among the cell's variables."""
+        # A lambda or comprehension sees only globals, so a function's locals must pose as such.
+        scope = {**self._globals, **self._locals} if self._nests(code) else self._globals
+        return eval(code, scope, self._locals)
+
+    def run(self) -> Any:
+        """Run the cell. Return its last expression's value, or None if `;` silences that."""
+        __tracebackhide__ = True
+        value = None
+        for run in self._runs:
+            value = run()
+        return value
+
+    @property
+    def assigned(self) -> set[str]:
+        """The names that the cell binds or deletes at its top level."""
+        table = symtable.symtable(self.python, self._filename, "exec")
+        return {s.get_name() for s in table.get_symbols() if s.is_assigned() or s.is_imported()}
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Return a function that points the names which the cell rebinds at their present values."""
+        saved = {name: self._locals[name] for name in self.assigned if name in self._locals}
+
+        def rewind() -> None:
+            self._locals.update(saved)
+            saved.clear()
+
+        return rewind
+
+
+def without_own_frames(error: BaseException) -> BaseException:
+    """Start the error's traceback at the user's code, if it reaches that far."""
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__name__", "").startswith(("nbgpu.", "IPython.")):
+        entry = entry.tb_next
+    return error.with_traceback(entry) if entry or isinstance(error, SyntaxError) else error

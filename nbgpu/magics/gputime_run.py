@@ -1,0 +1,102 @@
+"""What `%gputime` does once its line is understood."""
+
+import argparse
+import base64
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from IPython.display import display
+
+from nbgpu.errors import UsageError
+from nbgpu.magics.base import Magic
+from nbgpu.magics.cell import Cell
+from nbgpu.magics.parser import did_you_mean
+from nbgpu.magics.progress import ProgressLine, has_front_end
+from nbgpu.timing import Timing, log, once, repeat
+from nbgpu.timing.compare import Comparison
+from nbgpu.timing.notes import annotate
+from nbgpu.timing.options import Options, amount
+from nbgpu.timing.stopwatch import Measured
+from nbgpu.units import parse_size
+from nbgpu.views.markup import plain
+
+_SOURCE_LENGTH = 200
+
+
+def _count(option: str, expression: str | None, cell: Cell) -> Callable[[], float | None]:
+    """Evaluate --bytes or --flops now, or after the run if the cell assigns a name in it."""
+    if expression is None:
+        return lambda: None
+    what = f"`{option} {plain(expression)}`"
+    try:
+        code = compile(expression.strip(), option, "eval")
+    except SyntaxError:
+        if option != "--bytes" or not expression[:1].isdigit() or not expression[-1].isalpha():
+            raise UsageError(f"{what} is no Python expression. Quote one with spaces.") from None
+        code = compile(str(parse_size(expression)), option, "eval")
+
+    def evaluate() -> float:
+        try:
+            value = cell.evaluate(code)
+        except Exception as error:
+            raise UsageError(f"{what} failed with {type(error).__name__}: {error}") from None
+        return amount(value, what)
+
+    if cell.assigned.intersection(code.co_names):
+        return evaluate
+    value = evaluate()
+    return lambda: value
+
+
+def _measure(magic: Magic, options: argparse.Namespace, wanted: Options, cell: Cell) -> Measured:
+    if options.lines:
+        return once.time_steps(cell.statements, cell.checkpoint(), wanted)
+    if (options.samples, options.loops, options.budget) == (None, None, None):
+        return once.time_once(cell.run, wanted)
+    plan = repeat.plan(options.samples, options.loops, options.budget, options.cold)
+    with closing(ProgressLine(magic.shell)) as progress:
+        return repeat.time_repeatedly(cell.run, plan, wanted, None if options.quiet else progress)
+
+
+def time(magic: Magic, options: argparse.Namespace, cell: Cell) -> Any:
+    wanted = Options(cold=options.cold, events=options.events, name=options.name)
+    counts = _count("--bytes", options.bytes, cell), _count("--flops", options.flops, cell)
+    if options.cluster:
+        from nbgpu.magics import clustered
+
+        result, value = clustered.time_cell(magic.variable(options.cluster), cell)
+        evidence = None
+    else:
+        result, evidence, value = _measure(magic, options, wanted, cell)
+
+    try:
+        if isinstance(result, Timing):
+            source = plain(" ".join(cell.source.split()), _SOURCE_LENGTH)
+            result = replace(result, name=options.name, source=source)
+            result = replace(result, bytes=counts[0](), flops=counts[1]())
+    finally:  # a count that fails after the run must not cost the timing
+        result = annotate(result, evidence) if evidence else result
+        if isinstance(result, Timing):
+            log.remember(result)
+        returned = magic.deliver(result, options)
+    return returned if options.output else value
+
+
+def compare(magic: Magic, options: argparse.Namespace, labels: list[str]) -> Any:
+    named = log.named()
+    if not named:
+        raise UsageError("No timing has a name yet. Add `--name LABEL` to `%%gputime` first.")
+    for label in labels:
+        if label not in named:
+            raise UsageError(f"No timing is named {label!r}. {plain(did_you_mean(label, named))}")
+    comparison = Comparison(tuple(named[label] for label in dict.fromkeys(labels or named)))
+    returned = magic.deliver(comparison, options)
+    if has_front_end(magic.shell) and not options.quiet:
+        from nbgpu.views import comparison_plot
+
+        image = base64.b64encode(comparison_plot.png(comparison)).decode()
+        bundle = {"image/png": image, "text/plain": "<plot of the timings>"}
+        display(bundle, raw=True, metadata={"image/png": {"width": comparison_plot.WIDTH_PX}})
+    return returned

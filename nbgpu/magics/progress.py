@@ -1,0 +1,40 @@
+"""A line that shows how far a long benchmark has come, and goes away when it ends."""
+
+import sys
+import time
+from typing import Any
+
+from IPython.display import DisplayHandle
+
+_FIRST_AFTER_S = 1.0
+_EVERY_S = 0.5
+_SEND_S = 0.005  # for the kernel's own thread to send the update before the next sample starts
+
+
+def has_front_end(shell: Any) -> bool:
+    return getattr(shell, "kernel", None) is not None
+
+
+class ProgressLine:
+    def __init__(self, shell: Any) -> None:
+        self._handle = DisplayHandle() if has_front_end(shell) else None
+        self._due = time.monotonic() + _FIRST_AFTER_S
+        self._shown = ""
+
+    def __call__(self, samples: int, share: float) -> None:
+        if time.monotonic() >= self._due:
+            self._show(f"Sampling: {min(share, 1):.0%} done, {samples} taken")
+            time.sleep(_SEND_S)
+            self._due = time.monotonic() + _EVERY_S
+
+    def _show(self, text: str) -> None:
+        if self._handle:
+            send = self._handle.update if self._shown else self._handle.display
+            send({"text/plain": text}, raw=True)
+        elif sys.stderr.isatty():
+            print(f"\r{text:{len(self._shown)}}\r", end="", file=sys.stderr, flush=True)
+        self._shown = text
+
+    def close(self) -> None:
+        if self._shown:
+            self._show("")

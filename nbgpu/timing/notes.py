@@ -1,0 +1,205 @@
+"""The notes: each is a pure rule that speaks only when the evidence is there."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from nbgpu.timing.conditions import Conditions
+from nbgpu.timing.values import Note, Timing, quartiles
+from nbgpu.units import format_duration as duration
+
+FLOOR_FACTOR = 10  # a time means little until it is this many times the measurement's own cost
+SHORTEST_ASYNC_S = 200e-6
+SHORTEST_BACKLOG_S = 1e-3
+SHORTEST_ONE_OFF_S = 1e-3
+ASYNC_SHARE = 0.25  # of the total
+ONE_OFF_FACTOR = 2  # first run against later ones
+OUTLIER_FACTOR = 3  # one sample against the median
+NOISY_SHARE = 0.10  # IQR against the median
+DRIFT_SHARE = 0.10  # late samples against early ones
+FEWEST_FOR_SPREAD = 5
+FEWEST_FOR_DRIFT = 6
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What was seen around a measurement, beyond the figures in its Timing."""
+
+    wait_cost: float = 0.0  # of one wait for idle devices
+    gpus: Sequence[Conditions] = ()
+    started: Sequence[str] = ()  # what the timed code was the first to use
+    compile_seconds: float = 0.0
+    launch_blocking: bool = False
+    capturing: bool = False
+    why_not_cold: str | None = None
+    why_no_events: str | None = None
+
+
+def format_rate(per_second: float, unit: str) -> str:
+    """Use powers of 1000, as data sheets do for rates."""
+    prefixes = ["", *"kMGTP"]
+    while per_second >= 999.5 and len(prefixes) > 1:
+        per_second, prefixes = per_second / 1000, prefixes[1:]
+    return f"{per_second:.3g} {prefixes[0]}{unit}/s"
+
+
+def _capture(timing: Timing, seen: Evidence) -> str | None:
+    if not seen.capturing:
+        return None
+    return (
+        "A CUDA graph capture was open, so a wait for the GPU was skipped and this is no GPU "
+        "time. Time the graph's launch instead."
+    )
+
+
+def _async(timing: Timing, seen: Evidence) -> str | None:
+    unseen = timing.total - timing.returned
+    shortest = max(SHORTEST_ASYNC_S, FLOOR_FACTOR * seen.wait_cost)
+    if unseen < ASYNC_SHARE * timing.total or unseen * timing.loops < shortest:
+        return None
+    return (
+        f"The device worked on for {duration(unseen)} after Python returned. "
+        "Call `nbgpu.synchronize()` before you read any other clock."
+    )
+
+
+def _backlog(timing: Timing, seen: Evidence) -> str | None:
+    if timing.backlog < max(SHORTEST_BACKLOG_S, FLOOR_FACTOR * seen.wait_cost):
+        return None
+    return (
+        "Earlier work was still running, and a plain timer could have charged it to this code. "
+        "Time the code that queued it."
+    )
+
+
+def _is_one_off(first: float, later: float, seen: Evidence) -> bool:
+    shortest = max(SHORTEST_ONE_OFF_S, FLOOR_FACTOR * seen.wait_cost)
+    return first > ONE_OFF_FACTOR * later and first - later > shortest
+
+
+def _first_call(timing: Timing, seen: Evidence) -> str | None:
+    if timing.first is not None:
+        if not _is_one_off(timing.first, timing.total, seen):
+            return None
+        return (
+            f"The first run took {duration(timing.first - timing.total)} longer, as compiling or "
+            "allocating does. It is left out; new shapes or types may pay it again."
+        )
+    again = "Run it again, or use `-r`, for the steady time."
+    if seen.started:
+        return f"This includes starting {' and '.join(seen.started)}. {again}"
+    if seen.compile_seconds >= SHORTEST_ONE_OFF_S:
+        return f"This includes {duration(seen.compile_seconds)} of compiling. {again}"
+    if timing.lines and _is_one_off(timing.total, sum(line.true for line in timing.lines), seen):
+        return "The naive run came first and paid one-off costs that the other did not. Run again."
+    return None
+
+
+def _launch_blocking(timing: Timing, seen: Evidence) -> str | None:
+    if not seen.launch_blocking:
+        return None
+    return (
+        "CUDA_LAUNCH_BLOCKING=1 makes Python wait for every launch, which slows real code. "
+        "Unset it and restart the kernel."
+    )
+
+
+def _shared_gpu(timing: Timing, seen: Evidence) -> str | None:
+    shared = [
+        f"{gpu.label} has {gpu.neighbours} other process{'es' * (gpu.neighbours > 1)}"
+        for gpu in seen.gpus
+        if gpu.neighbours
+    ]
+    if not shared:
+        return None
+    return f"{' and '.join(shared)}, whose work would take turns with yours. `%gpu` shows who."
+
+
+def _throttled(timing: Timing, seen: Evidence) -> str | None:
+    def describe(gpu: Conditions) -> str:
+        now, highest = gpu.clocks_mhz
+        clocks = f" at {now} of {highest} MHz" if now and highest else ""
+        return f"{gpu.label} is held back{clocks} ({', '.join(gpu.slowdowns)})"
+
+    slowed = [describe(gpu) for gpu in seen.gpus if gpu.slowdowns]
+    if not slowed:
+        return None
+    return f"{' and '.join(slowed)}. Compare only with timings taken in the same state."
+
+
+def _drift(timing: Timing, seen: Evidence) -> str | None:
+    if len(timing.samples) < FEWEST_FOR_DRIFT:
+        return None
+    third = len(timing.samples) // 3
+    early, late = timing.samples[:third], timing.samples[-third:]
+    fast, slow = sorted((early, late), key=median)
+    if median(slow) <= (1 + DRIFT_SHARE) * median(fast) or quartiles(slow)[0] <= quartiles(fast)[1]:
+        return None
+    advice = (
+        "It is still warming up: run it again, or give it a longer `--budget`."
+        if fast is late
+        else "Look for heat, or for state that grows with each run."
+    )
+    return f"Samples went from {duration(median(early))} to {duration(median(late))}. {advice}"
+
+
+def _noisy(timing: Timing, seen: Evidence) -> str | None:
+    if len(timing.samples) < FEWEST_FOR_SPREAD or not timing.total:
+        return None
+    slowest, spread = max(timing.samples), (timing.iqr or 0) / timing.total
+    excess = (slowest - timing.total) * timing.loops
+    if slowest > OUTLIER_FACTOR * timing.total and excess > SHORTEST_ONE_OFF_S:
+        return (
+            f"Sample {timing.samples.index(slowest) + 1} of {len(timing.samples)} took "
+            f"{duration(slowest)}, which the median hides. Look for retuning on a new shape, "
+            "allocation or other load."
+        )
+    if spread > NOISY_SHARE and not _drift(timing, seen):
+        return (
+            f"The IQR is {spread:.0%} of the median, so smaller differences mean nothing. "
+            "Stop other work, or raise `-n`."
+        )
+    return None
+
+
+def _below_floor(timing: Timing, seen: Evidence) -> str | None:
+    if timing.total >= FLOOR_FACTOR * timing.floor:
+        return None
+    advice = "Time more work at once" if timing.samples else "Use `-r` to time many runs at once"
+    return f"Timing nothing at all reads {duration(timing.floor)}, too near to trust. {advice}."
+
+
+def _above_bandwidth(timing: Timing, seen: Evidence) -> str | None:
+    peaks = [gpu.bandwidth for gpu in seen.gpus if gpu.bandwidth]
+    if not peaks or len(peaks) < len(seen.gpus) or (timing.bytes_per_second or 0) <= sum(peaks):
+        return None
+    advice = "Check the count" + ("" if timing.cold else ", and rule out the cache with `--cold`")
+    return f"The GPU's memory moves at most {format_rate(sum(peaks), 'B')}. {advice}."
+
+
+def _not_applied(timing: Timing, seen: Evidence) -> str | None:
+    reasons = {"`--cold`": seen.why_not_cold, "`--events`": seen.why_no_events}
+    by_reason = {why: [o for o in reasons if reasons[o] == why] for why in reasons.values() if why}
+    sentences = [f"{' and '.join(names)} did nothing: {why}." for why, names in by_reason.items()]
+    return " ".join([*sentences, "The total holds without."]) if sentences else None
+
+
+RULES: dict[str, Callable[[Timing, Evidence], str | None]] = {
+    "capture": _capture,
+    "async": _async,
+    "backlog": _backlog,
+    "first-call": _first_call,
+    "launch-blocking": _launch_blocking,
+    "shared-gpu": _shared_gpu,
+    "throttled": _throttled,
+    "noisy": _noisy,
+    "drift": _drift,
+    "below-floor": _below_floor,
+    "above-bandwidth": _above_bandwidth,
+    "not-applied": _not_applied,
+}
+
+
+def annotate(timing: Timing, seen: Evidence) -> Timing:
+    notes = (Note(id, text) for id, rule in RULES.items() if (text := rule(timing, seen)))
+    return replace(timing, notes=tuple(notes))

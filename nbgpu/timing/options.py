@@ -1,0 +1,44 @@
+"""What every kind of measurement can be asked for, checked before anything runs."""
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from nbgpu.errors import UsageError
+
+
+def amount(value: Any, what: str) -> float:
+    """Return a positive, finite number. Scalars of array libraries count as numbers."""
+    try:
+        number = math.nan if isinstance(value, bool | str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        raise UsageError(f"{what} must be one number, not this {type(value).__name__}.") from None
+    if not 0 < number < math.inf:
+        raise UsageError(f"{what} must be a number above 0, not {value!r}.")
+    return number
+
+
+def count(value: Any, what: str) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise UsageError(f"{what} must be a whole number from 1 up, not {value!r}.")
+    return operator.index(value)
+
+
+@dataclass
+class Options:
+    cold: bool = False
+    events: bool = False
+    bytes: float | None = None
+    flops: float | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.bytes is not None:
+            self.bytes = amount(self.bytes, "bytes")
+        if self.flops is not None:
+            self.flops = amount(self.flops, "flops")
+        if self.name is not None and not (isinstance(self.name, str) and self.name.strip()):
+            raise UsageError(f"A timing's name must be some text, not {self.name!r}.")

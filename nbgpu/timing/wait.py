@@ -1,0 +1,106 @@
+"""One wait for everything that is running, and what to say when it goes wrong."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+from nbgpu import frameworks
+from nbgpu.errors import DeviceError
+from nbgpu.frameworks.base import Framework
+from nbgpu.hardware import contexts, cuda
+from nbgpu.hardware.patience import on_helper_thread
+
+BEFORE = "in work that was queued earlier, so the timed code has not run"
+DURING = "in the timed code, so there is no time to report"
+QUEUED = "in work that was queued earlier"
+
+OPEN_CAPTURE = "A CUDA graph capture is open, and waiting for the device would destroy it."
+
+_DEAF_TO_CTRL_C = ("PyTorch", "TensorFlow")  # their waits block in native code
+_CAPTURE_ERRORS = range(900, 909)
+_LIKELY_CAUSES = {
+    700: "a kernel read or wrote outside its arrays",
+    702: "a kernel outlasted the display's watchdog",
+    710: "an assertion in a kernel failed, often over an index out of range",
+    716: "a kernel used a misaligned address",
+}
+
+
+class Waited(NamedTuple):
+    began: float
+    ended: float | None  # None if there was nothing to wait for
+    gpus: Sequence[int]  # CUDA ordinals
+    waiters: dict[str, Callable[[], None]]  # by framework
+    capturing: bool  # whether an open capture kept the GPUs from being waited for
+
+
+def explain(error: cuda.CudaError, where: str) -> DeviceError:
+    what = f"{error.name} ({error.code})"
+    if error.code in _CAPTURE_ERRORS:
+        return DeviceError(
+            f"Waiting for the GPU gave {what}: a graph capture was open on a stream that nbgpu "
+            "cannot see, and is now invalid. End it and capture again, with the whole capture "
+            "inside the timed code or outside it."
+        )
+    cause = f": {_LIKELY_CAUSES[error.code]}" if error.code in _LIKELY_CAUSES else ""
+    return DeviceError(
+        f"The GPU failed {where}. It reports {what}{cause}.\n"
+        "Such an error usually breaks CUDA for the rest of the process, so restart the kernel. "
+        "To find the line, set CUDA_LAUNCH_BLOCKING=1 before CUDA starts and run again."
+    )
+
+
+def _interruption(where: str) -> KeyboardInterrupt:
+    skipped = " The timed code has not run." if where == BEFORE else ""
+    message = f"Interrupted. The device is still working: queued work cannot be cancelled.{skipped}"
+    interruption = KeyboardInterrupt(message)
+    # IPython shows this in place of a traceback. Front ends know the plain class by its name.
+    vars(interruption)["_render_traceback_"] = partial(list, [message])
+    return interruption
+
+
+def current_streams(adapters: Sequence[Framework]) -> list[int]:
+    return [stream for adapter in adapters if (stream := adapter.current_stream()) is not None]
+
+
+def wait(where: str) -> Waited:
+    """Wait for all devices in use. `where` places the work, for the message if it has failed."""
+    name = ""
+    try:
+        # Frameworks come first, since their own threads may have yet to hand work to CUDA.
+        adapters, waiters = frameworks.loaded(), {}
+        for adapter in adapters:
+            name = adapter.name
+            if waiter := adapter.waiter():
+                waiters[name] = waiter
+        began, ended = perf_counter(), None
+        for name, waiter in waiters.items():
+            if name in _DEAF_TO_CTRL_C:
+                on_helper_thread(waiter)
+            else:
+                waiter()
+            ended = perf_counter()
+        name, driver = "CUDA", cuda.started()
+        gpus = contexts.wait_for_all(driver, partial(current_streams, adapters)) if driver else []
+        return Waited(began, perf_counter() if gpus else ended, gpus, waiters, capturing=False)
+    except contexts.CaptureOpenError:
+        return Waited(began, ended, (), waiters, capturing=True)
+    except KeyboardInterrupt:
+        raise _interruption(where) from None
+    except cuda.CudaError as error:
+        raise explain(error, where) from None
+    except Exception as error:
+        raise DeviceError(
+            f"{name} failed {where}. It reports {type(error).__name__}: {error}\n"
+            "If the next cell fails too, restart the kernel."
+        ) from error
+
+
+def synchronize() -> None:
+    """Wait for all queued work on every device in use. This starts nothing that has not started.
+
+    Raises DeviceError if that work has failed.
+    """
+    if wait(QUEUED).capturing:
+        raise DeviceError(f"{OPEN_CAPTURE} End the capture first.")

@@ -1,0 +1,65 @@
+"""Named timings as a table."""
+
+from nbgpu.result import as_html, as_text
+from nbgpu.timing.compare import Comparison
+from nbgpu.timing.notes import FEWEST_FOR_SPREAD
+from nbgpu.units import format_duration as duration
+from nbgpu.views import markup
+from nbgpu.views.timing import rates, runs
+
+NAME_WIDTH = 40
+
+
+def verdicts(comparison: Comparison) -> list[str]:
+    """Return how each timing stands against the first, in words."""
+
+    def verdict(speedup: float, within_noise: bool | None) -> str:
+        if within_noise:
+            return "within noise"
+        factor = max(speedup, 1 / speedup)
+        words = f"{factor:,.0f}×" if factor >= 99.95 else f"{factor:#.3g}×"
+        words += " faster" if speedup > 1 else " slower"
+        return words + " (noise unknown)" * (within_noise is None)
+
+    return ["baseline", *map(verdict, comparison.speedups[1:], comparison.within_noise[1:])]
+
+
+def _rows(comparison: Comparison) -> list[list[str]]:
+    rows = [["name", "time", "IQR", "speed-up", "rate", "from", "waited for", "notes"]] + [
+        [
+            markup.plain(timing.name, NAME_WIDTH),
+            duration(timing.total),
+            "" if timing.iqr is None else duration(timing.iqr),
+            verdict,
+            ", ".join(rates(timing)),
+            runs(timing) + ", L2 flushed" * timing.cold,
+            timing.device,
+            ", ".join(note.id for note in timing.notes),
+        ]
+        for timing, verdict in zip(comparison.timings, verdicts(comparison), strict=True)
+    ]
+    filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return [list(row) for row in zip(*filled, strict=True)]
+
+
+def _numeric(rows: list[list[str]]) -> list[int]:
+    return [index for index, title in enumerate(rows[0]) if title in ("time", "IQR")]
+
+
+def _advice(comparison: Comparison) -> str:
+    if None not in comparison.within_noise:
+        return ""
+    return f"To tell a difference from noise, time each with `-r {FEWEST_FOR_SPREAD}` or more."
+
+
+@as_text.register
+def _text(comparison: Comparison) -> str:
+    rows = _rows(comparison)
+    return f"{markup.text_table(rows, _numeric(rows))}\n{_advice(comparison)}".rstrip()
+
+
+@as_html.register
+def _html(comparison: Comparison) -> str:
+    rows, advice = _rows(comparison), _advice(comparison)
+    table = markup.html_table(rows, _numeric(rows))
+    return markup.block(table, advice and markup.muted(markup.prose(advice)))

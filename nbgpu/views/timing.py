@@ -1,0 +1,150 @@
+"""A timing as a few quiet lines, and the history as a table."""
+
+from collections.abc import Sequence
+
+from nbgpu.result import as_html, as_text
+from nbgpu.timing.notes import FLOOR_FACTOR, SHORTEST_ONE_OFF_S, format_rate
+from nbgpu.timing.values import Line, Timing
+from nbgpu.units import format_duration as duration
+from nbgpu.views import markup
+from nbgpu.views.markup import Html, escape, muted, plain, prose
+
+_SOURCE_WIDTH = 48
+_BACKLOG_PAINT = f"repeating-linear-gradient(135deg,{markup.GREY} 0 2px,transparent 2px 4px)"
+
+
+def _plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def runs(timing: Timing) -> str:
+    if not timing.samples:
+        return "1 run"
+    return f"{_plural(len(timing.samples), 'sample')} of {_plural(timing.loops, 'loop')}"
+
+
+def rates(timing: Timing) -> list[str]:
+    both = ((timing.bytes_per_second, "B"), (timing.flops_per_second, "FLOP"))
+    return [format_rate(rate, unit) for rate, unit in both if rate]
+
+
+def _has(timing: Timing, note_id: str) -> bool:
+    return any(note.id == note_id for note in timing.notes)
+
+
+def _headline(timing: Timing) -> str:
+    """What follows the total on the first line."""
+    kind = "a loop (median)" if timing.samples else "total"
+    spread = [] if timing.iqr is None else [f"IQR {duration(timing.iqr)}"]
+    waited = f"waited for {timing.device}"
+    if timing.device == "CPU":
+        waited = "no wait" if _has(timing, "capture") else "on the CPU, no device to wait for"
+    return " · ".join([kind, *spread, *rates(timing), waited])
+
+
+def _details(timing: Timing) -> list[str]:
+    naive = f"Python returned after {duration(timing.returned)}"
+    parts = [naive if timing.samples else f"{naive} (what `%%time` would say)"]
+    if _has(timing, "backlog"):
+        parts.append(f"{duration(timing.backlog)} of backlog left out")
+    extra = []
+    if timing.samples:
+        extra += [runs(timing), f"first run {duration(timing.first)}"]
+    if timing.cold or timing.samples:
+        extra.append("L2 flushed before each run" if timing.cold else "caches warm")
+    if timing.event_interval is not None:
+        interval = duration(timing.event_interval)
+        extra.append(f"event interval {interval} (current stream only, idle gaps included)")
+    return [" · ".join(line) for line in (parts, extra) if line]
+
+
+def _remark(timing: Timing, index: int) -> str:
+    def gap(line: Line) -> float:
+        """Return what the naive time misses, or 0 if the two times more or less agree."""
+        missed = line.true - line.naive
+        least = max(min(line.true, line.naive), FLOOR_FACTOR * timing.floor, SHORTEST_ONE_OFF_S)
+        return missed if abs(missed) > least else 0
+
+    line = timing.lines[index]
+    if gap(line) > 0:
+        return "queues work"
+    debtors = [earlier for earlier in timing.lines[:index] if gap(earlier) > 0]
+    # A stall longer than all the work queued before it has another cause, such as compiling.
+    if debtors and 0 < -gap(line) < 2 * sum(map(gap, debtors)):
+        return f"pays for line {debtors[-1].number}"
+    return ""
+
+
+def _line_rows(timing: Timing) -> list[list[object]]:
+    return [["line", "naive", "true", "statement", ""]] + [
+        [
+            line.number,
+            duration(line.naive),
+            duration(line.true),
+            plain(line.source, _SOURCE_WIDTH),
+            _remark(timing, index),
+        ]
+        for index, line in enumerate(timing.lines)
+    ]
+
+
+_TWO_RUNS = "The cell ran twice: as it is (naive), then with a wait after each statement (true)."
+
+
+@as_text.register
+def _text(timing: Timing) -> str:
+    label = f"{timing.name}: " if timing.name else ""
+    lines = [plain(f"{label}{duration(timing.total)} {_headline(timing)}"), *_details(timing)]
+    if timing.lines:
+        lines += [markup.text_table(_line_rows(timing), right=(0, 1, 2)), _TWO_RUNS]
+    return "\n".join(lines + [plain(f"[{note.id}] {note.text}") for note in timing.notes])
+
+
+def _bar(timing: Timing) -> Html:
+    backlog = timing.backlog if _has(timing, "backlog") and not timing.samples else 0
+    parts = {
+        "hatched: backlog": (backlog, _BACKLOG_PAINT),
+        "orange: until Python returned": (timing.returned, markup.ORANGE),
+        "blue: waiting for the device": (timing.total - timing.returned, markup.BLUE),
+    }
+    whole = backlog + timing.total or 1
+    bar = markup.bar((seconds / whole, paint) for seconds, paint in parts.values())
+    legend = "; ".join(words for words, (seconds, _) in parts.items() if seconds)
+    return Html(f'<span role="img" title="{legend}" aria-label="{legend}">{bar}</span>')
+
+
+def _code(source: str) -> Html:
+    return Html(f"<code>{escape(plain(source, _SOURCE_WIDTH))}</code>")
+
+
+@as_html.register
+def _html(timing: Timing) -> str:
+    label = f"{escape(timing.name)}: " if timing.name else ""
+    total = f"<b>{label}{duration(timing.total)}</b>"
+    lines = [Html(f"{_bar(timing)} {total} {muted(_headline(timing))}")]
+    lines += [muted(prose(line)) for line in _details(timing)]
+    if timing.lines:
+        header, *rows = _line_rows(timing)
+        rows = [[*row[:3], _code(str(row[3])), row[4]] for row in rows]
+        lines += [markup.html_table([header, *rows], right=(0, 1, 2)), muted(_TWO_RUNS)]
+    lines += [muted(Html(f"<b>{escape(n.id)}</b>: {prose(n.text)}")) for n in timing.notes]
+    return markup.block(*lines)
+
+
+def history_html(timings: Sequence[Timing]) -> str:
+    """Return a table of timings, given oldest first and shown newest first."""
+    if not timings:
+        return markup.block(muted(prose("No timings yet. Start a cell with `%%gputime`.")))
+    header = ["code", "total", "", "Python returned", "waited for", "notes"]
+    rows = [
+        [
+            plain(timing.name, _SOURCE_WIDTH) if timing.name else _code(timing.source),
+            duration(timing.total),
+            _bar(timing),
+            duration(timing.returned),
+            timing.device,
+            ", ".join(note.id for note in timing.notes),
+        ]
+        for timing in reversed(timings)
+    ]
+    return markup.html_table([header, *rows], right=(1, 3))
