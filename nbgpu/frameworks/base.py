@@ -19,6 +19,10 @@ class Pool:
     peak: int | None = None  # the allocator's own high-water mark, which nbgpu never resets
 
 
+class Address(int):
+    """A storage key that is a pointer. Libraries lend each other memory, so ranges can overlap."""
+
+
 @dataclass(frozen=True)
 class Storage:
     """One allocation. Views of it give equal keys, so that it is counted once."""
@@ -33,6 +37,7 @@ class PeakWatch:
     """The most bytes in use on each device while the watch was open."""
 
     peaks: dict[str, int] = field(default_factory=dict)
+    exact: bool = True  # False if some allocations went unseen, so that these are lower bounds
 
 
 class Framework:
@@ -55,6 +60,10 @@ class Framework:
     def pools(self) -> list[Pool]:
         return []
 
+    def can_poll(self) -> bool:
+        """Return whether another thread may call `pools` while the user's code runs."""
+        return False
+
     def release_cache(self) -> None:
         """Give cached, unused memory back to the device."""
 
@@ -63,6 +72,10 @@ class Framework:
 
     def storages(self, array: Any) -> Iterable[Storage]:
         """Return the device memory that an instance of `array_types` keeps alive."""
+        return ()
+
+    def attachments(self, array: Any) -> Iterable[object]:
+        """Return other objects that an array keeps alive, such as its gradient."""
         return ()
 
     def watch_peak(self) -> AbstractContextManager[PeakWatch | None]:

@@ -1,10 +1,16 @@
 """JAX. Asking it for devices or arrays starts its backends, so each query checks first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import Any
 
 from nbgpu.frameworks import jax_queue
-from nbgpu.frameworks.base import Framework
+from nbgpu.frameworks.base import CPU, Address, Framework, Pool, Storage
+from nbgpu.frameworks.ordinals import uuid_of
+
+
+def _identify(device: Any) -> str:
+    return CPU if device.platform == "cpu" else uuid_of(device.local_hardware_id)
 
 
 class Adapter(Framework):
@@ -15,3 +21,34 @@ class Adapter(Framework):
 
     def waiter(self) -> Callable[[], None] | None:
         return jax_queue.waiter(self._jax)
+
+    def pools(self) -> list[Pool]:
+        if not jax_queue.started(self._jax):
+            return []
+        return [
+            Pool(
+                self.name,
+                _identify(device),
+                stats["bytes_in_use"],
+                stats.get("pool_bytes"),
+                stats.get("peak_bytes_in_use"),
+            )
+            for device in self._jax.local_devices()
+            if device.platform == "gpu" and (stats := device.memory_stats())
+        ]
+
+    def can_poll(self) -> bool:
+        return True
+
+    def array_types(self) -> tuple[type, ...]:
+        return (self._jax._src.array.ArrayImpl,)  # jax.Array also covers tracers
+
+    def storages(self, array: Any) -> Iterable[Storage]:
+        if array.is_deleted():
+            return ()
+        # The public addressable_shards caches a cycle on the array, which would outlive `del`.
+        return [
+            Storage(Address(shard.unsafe_buffer_pointer()), _identify(device), shard.nbytes)
+            for shard in array._arrays
+            for device in shard.devices()
+        ]

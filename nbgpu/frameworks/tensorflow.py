@@ -4,7 +4,8 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from nbgpu.frameworks.base import Framework
+from nbgpu.frameworks.base import Framework, Pool
+from nbgpu.frameworks.ordinals import uuid_of
 
 
 class Adapter(Framework):
@@ -21,3 +22,18 @@ class Adapter(Framework):
         if not self._started() or not self._tf.executing_eagerly():
             return None
         return getattr(self._tf.test.experimental, "sync_devices", None)
+
+    def pools(self) -> list[Pool]:
+        if not self._started():
+            return []
+        config, found = self._tf.config, []
+        # TensorFlow numbers its logical devices, and one card may be split into several.
+        ordinals = [
+            int(card.name.rpartition(":")[2])
+            for card in config.get_visible_devices("GPU")
+            for _ in config.get_logical_device_configuration(card) or [card]
+        ]
+        for logical, ordinal in enumerate(ordinals):
+            info = config.experimental.get_memory_info(f"GPU:{logical}")
+            found.append(Pool(self.name, uuid_of(ordinal), info["current"], None, info["peak"]))
+        return found

@@ -1,10 +1,21 @@
 """PyTorch, on CUDA and on the accelerators that the CUDA driver cannot see."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import ModuleType
+from typing import Any
 
-from nbgpu.frameworks.base import Framework
+from nbgpu.frameworks.base import CPU, Address, Framework, Pool, Storage
+from nbgpu.frameworks.ordinals import uuid_of
+from nbgpu.hardware.cuda import active_devices
+
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
+    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
+}
 
 
 class Adapter(Framework):
@@ -36,6 +47,58 @@ class Adapter(Framework):
     def current_stream(self) -> int | None:
         cuda = self._torch.cuda
         return int(cuda.current_stream().cuda_stream) if cuda.is_initialized() else None
+
+    def pools(self) -> list[Pool]:
+        if not self._torch.cuda.is_initialized():
+            return []
+        found = []
+        for ordinal, uuid in active_devices().items():
+            stats = self._torch.cuda.memory_stats_as_nested_dict(ordinal)
+            in_use, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+            found.append(
+                Pool(self.name, uuid, in_use["current"], reserved["current"], in_use["peak"])
+            )
+        return found
+
+    def can_poll(self) -> bool:
+        # The other backend's statistics change the calling thread's device.
+        cuda = self._torch.cuda
+        return bool(cuda.is_initialized() and cuda.get_allocator_backend() == "native")
+
+    def release_cache(self) -> None:
+        self._torch.cuda.empty_cache()  # does nothing until PyTorch has started CUDA
+
+    def array_types(self) -> tuple[type, ...]:
+        return self._torch.Tensor, self._torch.UntypedStorage
+
+    def storages(self, array: Any) -> Iterable[Storage]:
+        tensor = self._torch.Tensor
+        held = [array]
+        if issubclass(type(array), tensor):
+            # Through the base class and with overrides off, so that no subclass's code runs.
+            with self._torch._C.DisableTorchFunction():
+                names = _SPARSE_PARTS.get(str(tensor.layout.__get__(array)))
+                parts = [getattr(tensor, name)(array) for name in names] if names else [array]
+                held = [tensor.untyped_storage(part) for part in parts]
+        return [
+            Storage(Address(storage.data_ptr()), self._device(storage.device), storage.nbytes())
+            for storage in held
+            if storage.device.type in ("cpu", "cuda") and storage.data_ptr()
+        ]
+
+    def _device(self, device: Any) -> str:
+        return CPU if device.type == "cpu" else uuid_of(device.index)
+
+    def attachments(self, array: Any) -> Iterable[object]:
+        tensor = self._torch.Tensor
+        if not issubclass(type(array), tensor):
+            return ()
+        with self._torch._C.DisableTorchFunction():
+            # Asking any other tensor for its gradient warns.
+            keeps_grad = tensor.is_leaf.__get__(array) or tensor.retains_grad.__get__(array)
+            grad = tensor.grad.__get__(array) if keeps_grad else None
+        # Wrappers, such as quantised and distributed tensors, keep their data in attributes.
+        return grad, vars(tensor)["__dict__"].__get__(array)
 
     def forget_devices(self) -> None:
         # Up to 2.3 the count is cached even before CUDA starts.

@@ -1,0 +1,145 @@
+"""Readings over time, in bounded space: older ones are thinned, and their peaks kept."""
+
+import threading
+from bisect import bisect_left
+from collections import deque
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from nbgpu.memory.sources import Reading, Source
+
+_LEVEL_SIZE = 400
+_LEVELS = 6  # each is four times as coarse as the one before
+_GROUP = 8
+_CELLS_KEPT = 1000
+_time = attrgetter("time")
+
+
+class Sample(NamedTuple):
+    time: float
+    total: int
+    used: int
+    own: int | None
+
+
+class CellRun(NamedTuple):
+    number: int | None
+    start: float
+    end: float | None = None  # None while it runs
+    failed: bool = False
+
+
+def thin(samples: list[Sample]) -> list[Sample]:
+    """Keep two of every eight: the device's peak, and this process's peak or else the last."""
+    kept: list[Sample] = []
+    for start in range(0, len(samples), _GROUP):
+        group = samples[start : start + _GROUP]
+        fullest = max(group, key=lambda sample: (sample.used, sample.own or 0))
+        mine = max(group, key=lambda sample: (sample.own or 0, sample is fullest))
+        kept += sorted({fullest, group[-1] if mine is fullest else mine}, key=_time)
+    return kept
+
+
+class Series:
+    """One device's samples. Every one that is kept is a real reading, never an average."""
+
+    def __init__(self, source: Source) -> None:
+        self.label, self.name = source.label, source.name
+        self._levels: list[list[Sample]] = [[] for _ in range(_LEVELS)]
+
+    def add(self, sample: Sample) -> None:
+        newest = self._levels[0]
+        if newest and sample.time < newest[-1].time:  # a slow answer, or the clock was set back
+            sample = sample._replace(time=newest[-1].time)
+        newest.append(sample)
+        for level, coarser in zip(self._levels, self._levels[1:], strict=False):
+            if len(level) <= _LEVEL_SIZE:
+                return
+            coarser += thin(level[:_GROUP])
+            del level[:_GROUP]
+        if len(self._levels[-1]) > _LEVEL_SIZE:
+            self._levels[-1] = thin(self._levels[-1])
+
+    def since(self, start: float) -> list[Sample]:
+        """Return the samples from `start` on, after the one that was current then."""
+        found: list[Sample] = []
+        for level in self._levels:
+            first = bisect_left(level, start, key=_time)
+            found[:0] = level[max(0, first - 1) :]
+            if first:
+                break
+        return found
+
+
+class Track(NamedTuple):
+    label: str
+    name: str | None
+    samples: list[Sample]
+
+
+class History:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._series: dict[str, Series] = {}
+        self._cells: deque[CellRun] = deque(maxlen=_CELLS_KEPT)
+
+    def add(self, source: Source, reading: Reading) -> None:
+        with self._lock:
+            if source.uuid not in self._series:
+                self._series[source.uuid] = Series(source)
+            sample = Sample(reading.time, reading.total, reading.used, reading.own)
+            self._series[source.uuid].add(sample)
+
+    def begin_cell(self, number: int | None, now: float) -> None:
+        self.end_cell(now)
+        with self._lock:
+            self._cells.append(CellRun(number, now))
+
+    def end_cell(self, now: float, *, failed: bool = False) -> None:
+        with self._lock:
+            if self._cells and self._cells[-1].end is None:
+                self._cells[-1] = self._cells[-1]._replace(end=now, failed=failed)
+
+    def tracks(self, start: float = 0) -> dict[str, Track]:
+        with self._lock:
+            return {
+                uuid: Track(series.label, series.name, series.since(start))
+                for uuid, series in self._series.items()
+            }
+
+    def cells(self, start: float = 0) -> list[CellRun]:
+        with self._lock:
+            return [cell for cell in self._cells if cell.end is None or cell.end >= start]
+
+
+HISTORY = History()
+
+
+def _cell_at(cells: list[CellRun], moment: float) -> int | None:
+    following = bisect_left(cells, moment, key=attrgetter("start"))
+    cell = cells[following - 1] if following else None
+    return cell.number if cell and (cell.end is None or moment <= cell.end) else None
+
+
+def memory_history() -> list[dict[str, Any]]:
+    """Return the readings so far, oldest first, as plain records for `pandas.DataFrame`.
+
+    The live panel, `track_memory` and `memory_usage` add to them. Each has `time` (seconds
+    since the epoch), `uuid`, `label`, `cell`, and `total`, `used`, `own` and `others` in bytes.
+    """
+    cells = HISTORY.cells()
+    records = [
+        {
+            "time": time,
+            "uuid": uuid,
+            "label": track.label,
+            "cell": _cell_at(cells, time),
+            "total": total,
+            "used": used,
+            "own": own,
+            "others": None if own is None else max(0, used - own),
+        }
+        for uuid, track in HISTORY.tracks().items()
+        for time, total, used, own in track.samples
+    ]
+    return sorted(records, key=lambda record: record["time"] or 0)

@@ -1,0 +1,71 @@
+"""What only CUDA and the libraries can tell. The sampler's threads never ask this."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+
+from nbgpu import frameworks
+from nbgpu.errors import DriverError
+from nbgpu.frameworks.base import Framework, Pool
+from nbgpu.hardware import claim, cuda, offer
+
+
+@dataclass(frozen=True)
+class Look:
+    visible: tuple[str, ...] | None  # the GPUs that CUDA offers this process; None for all
+    contexts: frozenset[str]  # those on which it has a context
+    pools: tuple[Pool, ...]
+
+    def wanted(self) -> tuple[str, ...] | None:
+        """Return the GPUs to show, or None for all. This follows a binding made since the look."""
+        bound = claim.bound()
+        if bound is None:
+            return self.visible
+        return *bound, *sorted(self.contexts.difference(bound))
+
+    def pools_on(self, device: str) -> list[Pool]:
+        """Return the pools that hold anything there."""
+        return [p for p in self.pools if p.device == device and (p.in_use or p.reserved)]
+
+
+def read_pools(only: Callable[[Framework], bool] = lambda _: True) -> tuple[Pool, ...]:
+    found: list[Pool] = []
+    for adapter in frameworks.loaded():
+        with suppress(Exception):  # a broken library costs its own figures only
+            found += adapter.pools() if only(adapter) else []
+    return tuple(found)
+
+
+def in_use(pools: Iterable[Pool]) -> int:
+    return sum(pool.in_use for pool in pools)
+
+
+def reserved(pools: Iterable[Pool]) -> int:
+    return sum(max(pool.in_use, pool.reserved or 0) for pool in pools)
+
+
+@cache
+def _behind_mask(mask: str | None, _order: str | None) -> tuple[str, ...] | None:
+    if not mask:
+        return None if mask is None else ()
+    try:
+        return tuple(gpu.uuid for gpu in offer.offered(os.environ) if gpu.uuid)
+    except DriverError:
+        return None
+
+
+def _visible() -> tuple[str, ...] | None:
+    mask, order = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER")
+    started = cuda.visible_uuids()
+    if started is not None or claim.bound() is not None:
+        return started
+    return _behind_mask(mask, order)
+
+
+def look() -> Look:
+    visible, contexts = None, frozenset[str]()
+    with suppress(DriverError):
+        visible, contexts = _visible(), frozenset(cuda.active_devices().values())
+    return Look(visible, contexts, read_pools())
