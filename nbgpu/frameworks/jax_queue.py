@@ -5,11 +5,11 @@ device runs its computations in order, so a trivial one that is queued last ends
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
-from nbgpu.hardware.patience import poll
+from nbgpu.hardware.patience import on_helper_thread
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _NEWEST_ARRAYS = 32
@@ -65,17 +65,17 @@ class _Queues:
 
     def __call__(self) -> None:
         markers = [marker() for marker in self._markers.values()]
-        for marker in markers:
-            _await(marker)
         # Transfers are not in that order. Their arrays are among the newest, which come first.
-        for array in self._jax.live_arrays()[:_NEWEST_ARRAYS]:
-            _await(array)
-        for marker in markers:
-            marker.block_until_ready()
+        newest = self._jax.live_arrays()[:_NEWEST_ARRAYS]
+        if pending := [array for array in (*newest, *markers) if not array.is_ready()]:
+            # Polling would take a core from a CPU backend, and blocking here would delay Ctrl-C.
+            on_helper_thread(partial(_block_on, pending))
+        _block_on(markers)
 
 
-def _await(array: Any) -> None:
-    poll(lambda: array.is_deleted() or array.is_ready())
+def _block_on(arrays: list[Any]) -> None:
+    for array in arrays:
+        array.block_until_ready()
 
 
 _queues = cache(_Queues)

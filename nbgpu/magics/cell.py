@@ -113,7 +113,7 @@ class Cell:
         return {s.get_name() for s in table.get_symbols() if s.is_assigned() or s.is_imported()}
 
     def checkpoint(self) -> Callable[[], None]:
-        """Return a function that points the names which the cell rebinds at their present values."""
+        """Return a function that gives the names which the cell rebinds their present values."""
         saved = {name: self._locals[name] for name in self.assigned if name in self._locals}
 
         def rewind() -> None:

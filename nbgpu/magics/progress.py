@@ -17,7 +17,7 @@ def has_front_end(shell: Any) -> bool:
 
 class ProgressLine:
     def __init__(self, shell: Any) -> None:
-        self._handle = DisplayHandle() if has_front_end(shell) else None
+        self._handle: Any = DisplayHandle() if has_front_end(shell) else None
         self._due = time.monotonic() + _FIRST_AFTER_S
         self._shown = ""
 

@@ -21,6 +21,7 @@ SAMPLE_S = 0.01  # long enough to hide the cost of its one wait
 DEFAULT_BUDGET_S = 2.0
 DEFAULT_SAMPLES = range(3, 21)
 MOST_SAMPLES = 10_000
+_MOST_FLOOR_LOOPS = 10_000
 _LARGEST_GROWTH = 10  # from one trial to the next, in case the earlier was misleadingly quick
 
 # Told the number of samples taken, and the share of the whole job that is done.
@@ -95,9 +96,10 @@ def time_repeatedly(
             None if None in intervals else median(intervals) / loops,
         )
         samples = tuple(total / loops for total in totals)
-        measured = watch.conclude(typical, samples=samples, loops=loops, first=first.total)
-        floor = watch.measure_floor(min(loops, MOST_SAMPLES))
-        return measured._replace(timing=replace(measured.timing, floor=floor))
+        timing, evidence, value = watch.conclude(typical)
+        floor = watch.measure_floor(min(loops, _MOST_FLOOR_LOOPS))
+        timing = replace(timing, samples=samples, loops=loops, first=first.total, floor=floor)
+        return Measured(timing, evidence, value)
 
 
 def benchmark(

@@ -1,5 +1,6 @@
 """The measurement itself: spans of the host's clock, each from an idle device to an idle one."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -38,7 +39,7 @@ def _nothing() -> None:
 
 
 def _compile_seconds(waited: Waited) -> float:
-    return sum(getattr(waiter, "compile_seconds", 0.0) for waiter in waited.waiters.values())
+    return math.fsum(getattr(waiter, "compile_seconds", 0) for waiter in waited.waiters.values())
 
 
 def _device_words(gpus: list[Conditions], waited: Waited) -> str:
@@ -113,7 +114,7 @@ class Stopwatch:
         self.flush()
         return self.time(function, loops)
 
-    def conclude(self, span: Span, **fields: Any) -> Measured:
+    def conclude(self, span: Span) -> Measured:
         before, after, options = self._before, self._after, self._options
         gpus = self._gauges.read(after.gpus)
         timing = Timing(
@@ -126,7 +127,7 @@ class Stopwatch:
             event_interval=span.event_interval,
             bytes=options.bytes,
             flops=options.flops,
-            **{"floor": self.floor} | fields,
+            floor=self.floor,
         )
         started = [
             f"CUDA on {gpu.label}"

@@ -75,10 +75,10 @@ def _remark(timing: Timing, index: int) -> str:
     return ""
 
 
-def _line_rows(timing: Timing) -> list[list[object]]:
+def _line_rows(timing: Timing) -> list[list[str]]:
     return [["line", "naive", "true", "statement", ""]] + [
         [
-            line.number,
+            str(line.number),
             duration(line.naive),
             duration(line.true),
             plain(line.source, _SOURCE_WIDTH),
@@ -125,7 +125,7 @@ def _html(timing: Timing) -> str:
     lines += [muted(prose(line)) for line in _details(timing)]
     if timing.lines:
         header, *rows = _line_rows(timing)
-        rows = [[*row[:3], _code(str(row[3])), row[4]] for row in rows]
+        rows = [[*row[:3], _code(row[3]), row[4]] for row in rows]
         lines += [markup.html_table([header, *rows], right=(0, 1, 2)), muted(_TWO_RUNS)]
     lines += [muted(Html(f"<b>{escape(n.id)}</b>: {prose(n.text)}")) for n in timing.notes]
     return markup.block(*lines)

@@ -1,0 +1,70 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+# Binds when told to, reports, and holds on until its input closes.
+_STARTER = """
+import json, sys, nbgpu
+nbgpu.bind
+print("ready", flush=True)
+options = json.loads(input())
+try:
+    print(json.dumps([device.label for device in nbgpu.bind(**options).devices]), flush=True)
+except nbgpu.NoFreeGpuError:
+    print("[]", flush=True)
+sys.stdin.read()
+"""
+# Starts CUDA as a library that nbgpu has never heard of would.
+_CUDA_OFFERS = """
+import ctypes, uuid
+def cuda_offers():
+    driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    if driver.cuInit(0):
+        return []
+    driver.cuDeviceGetCount(ctypes.byref(count))
+    raws = [ctypes.create_string_buffer(16) for _ in range(count.value)]
+    for ordinal, raw in enumerate(raws):
+        driver.cuDeviceGetUuid_v2(raw, ordinal)
+    return [str(uuid.UUID(bytes=raw.raw)) for raw in raws]
+"""
+
+
+@pytest.fixture
+def on(machine, kernel):
+    """on(spec) gives a kernel on that machine, whose `offered()` starts CUDA and names its GPUs."""
+
+    def start(spec, **variables):
+        host = machine(spec)
+        started = kernel(host, **variables)
+        started.run(f"import os, sys, nbgpu\n{_CUDA_OFFERS}")
+        keys = {}
+        for index, gpu in enumerate(host.spec["devices"]):
+            keys[gpu["uuid"][4:]] = index
+            keys |= {s["uuid"][4:]: f"{index}/{n}" for n, s in enumerate(gpu["mig"] or [])}
+        started.machine = host
+        started.offered = lambda: [keys[uuid] for uuid in started.value("cuda_offers()")]
+        started.mask = lambda: started.value("os.environ.get('CUDA_VISIBLE_DEVICES')")
+        return started
+
+    return start
+
+
+@pytest.fixture
+def crowd(environment, cleanup):
+    """crowd(machine, n, **options) binds n processes at one moment. Returns them and their GPUs."""
+
+    def start(host, size, **options):
+        command = [sys.executable, "-c", _STARTER]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        people = [subprocess.Popen(command, env=environment(host), **pipes) for _ in range(size)]
+        for person in people:
+            cleanup.enter_context(person)
+            cleanup.callback(person.kill)
+            assert person.stdout.readline() == "ready\n"
+        for person in people:
+            print(json.dumps(options), file=person.stdin, flush=True)
+        return people, [json.loads(person.stdout.readline()) for person in people]
+
+    return start

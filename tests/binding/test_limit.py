@@ -1,0 +1,44 @@
+import pytest
+
+ALLOCATE = {
+    "cupy": "import cupy; cupy.empty({} << 30, 'u1');",
+    "torch": "import torch; torch.empty({} << 30, dtype=torch.uint8, device='cuda');",
+}
+LIBRARIES = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ALLOCATE]
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("stage", ["not imported", "imported", "started"])
+def test_the_pool_is_capped_and_can_be_changed(on, library, stage):
+    k, allocate = on("single"), ALLOCATE[library].format
+    k.run({"not imported": "", "imported": f"import {library}", "started": allocate(1)}[stage])
+    k.run("%gpu auto --limit 4GB")
+    k.run(allocate(3))
+    assert k.fail(allocate(5)).error_name == "OutOfMemoryError"
+    k.run("%gpu auto --limit 12GB")
+    k.run(allocate(5))
+    k.run("%gpu release")
+    k.run(allocate(20))
+
+
+@pytest.mark.cupy
+def test_it_says_where_it_could_not(on):
+    k = on("single")
+    k.run("import cupy\ncupy.cuda.set_allocator(None)")
+    assert "CuPy is not capped: it does not use its default pool" in k.run("%gpu auto --limit 4g").text
+
+
+@pytest.mark.needs("jax")
+def test_jax_reads_the_cap_and_the_users_own_values_stand(on):
+    k = on("single")
+    k.run("%gpu auto --limit 20GB\nfrom jaxlib.xla_client import generate_pjrt_gpu_plugin_options")
+    options = k.value("generate_pjrt_gpu_plugin_options()")
+    assert (options["memory_fraction"], options["preallocate"]) == (0.25, False)
+    k.run("import jax\njax.devices()")
+    assert "JAX is not capped: it has already started" in k.run("%gpu auto --limit 1GB").text
+
+    k = on("single", XLA_CLIENT_MEM_FRACTION="0.5", XLA_PYTHON_CLIENT_PREALLOCATE="true")
+    assert "your own XLA_CLIENT_MEM_FRACTION stands" in k.run("%gpu auto --share --limit 20GB").text
+    k.run("from jaxlib.xla_client import generate_pjrt_gpu_plugin_options")
+    options = k.value("generate_pjrt_gpu_plugin_options()")
+    assert (options["memory_fraction"], options["preallocate"]) == (0.5, True)
