@@ -17,7 +17,7 @@ def register(adapter: Framework) -> None:
     _registered.append(adapter)
 
 
-def loaded() -> list[Framework]:
+def libraries() -> list[Framework]:
     """Return an adapter for each library that has been imported in full."""
     found = []
     for name in LIBRARIES:
@@ -27,4 +27,8 @@ def loaded() -> list[Framework]:
         if name not in _adapters:
             _adapters[name] = import_module(f"{__name__}.{name}").Adapter(sys.modules[name])
         found.append(_adapters[name])
-    return found + _registered
+    return found
+
+
+def loaded() -> list[Framework]:
+    return libraries() + _registered

@@ -98,6 +98,10 @@ def has_nvidia_card() -> bool:
     )
 
 
+def ancestors() -> set[int]:
+    return {parent.pid for parent in psutil.Process().parents()}
+
+
 def describe_process(pid: int) -> tuple[str | None, str | None]:
     """Return a process's name and user, where this process may see them."""
     try:

@@ -123,6 +123,10 @@ class Probe:
             for api, kind in _PROCESS_LISTS.items()
             for entry in lists[api] or ()
         }
+        # Windows lists most desktop programs as computing too, and gives the memory of none.
+        for entry in lists["Graphics"] or ():
+            if entry.usedGpuMemory is None:
+                found[entry.pid] = Process(entry.pid, "graphics")
         return tuple(found.values()) if found or lists["Compute"] is not None else None
 
     def slowdowns(self) -> tuple[str, ...]:
@@ -156,6 +160,8 @@ def named(process: Process) -> Process:
     name, user = host.describe_process(process.pid)
     if name is None:
         name = os.path.basename(_ask("nvmlSystemGetProcessName", process.pid) or "") or None
+    # Anyone can name a process, and a terminal would obey control characters in the name.
+    name = name and "".join(c if c.isprintable() else "?" for c in name)
     return replace(process, name=name, user=user)
 
 

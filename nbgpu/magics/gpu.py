@@ -1,8 +1,181 @@
-from IPython.core.magic import magics_class
+"""`%gpu`: list the GPUs, or bind this kernel to some."""
 
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from IPython.core.magic import line_magic, magics_class
+
+from nbgpu.errors import BindingError, UsageError
 from nbgpu.magics.base import Magic
+from nbgpu.magics.parser import Parser, checked, did_you_mean, positive_integer, split
+from nbgpu.units import format_duration, parse_duration, parse_size
+
+PARSER = Parser(
+    "%gpu",
+    usage="%gpu [auto | NUMBER,... | UUID,... | cpu | release | info | doctor] [options]",
+    description="""\
+List the GPUs, or bind this kernel to one that is really free. Bind before
+anything uses CUDA; importing a framework first is fine.
+
+  (nothing)   every GPU: memory, load, who is on it, and which one is mine
+  auto        bind to the best free GPU, or to the CPU if the machine has none
+  2  2,3      bind to these GPUs even if busy; also cuda:2, gpu2, GPU-1a2b, MIG-...
+  cpu, none   hide every GPU
+  release     give the binding up
+  info        CPU, RAM, driver, CUDA, cuDNN and frameworks
+  doctor      test nbgpu's own assumptions on this machine""",
+    examples="""\
+  %gpu auto
+  %gpu auto -n 2 --min-free 20GB --wait 10m
+  %gpu auto --share --limit 4GB
+  %gpu 2,3
+  %gpu info -v machine""",
+    subcommands=("auto", "cpu", "none", "release", "info", "doctor"),
+)
+_add = PARSER.add_argument
+_add("target", nargs="*", help=argparse.SUPPRESS)
+_add("-n", dest="count", metavar="N", type=positive_integer, help="take N GPUs: all or none")
+_add("--min-free", metavar="SIZE", type=checked(parse_size), help="need this much free memory")
+_add(
+    "--wait",
+    nargs="?",
+    const=True,
+    metavar="TIME",
+    type=checked(parse_duration),
+    help="wait for a free GPU, at most this long",
+)
+_add(
+    "--share",
+    action=argparse.BooleanOptionalAction,
+    help="take the least crowded GPU even if none is free",
+)
+_add(
+    "--limit",
+    metavar="SIZE",
+    type=checked(parse_size),
+    help="cap CuPy's, PyTorch's and JAX's pools",
+)
+_add("--require", action="store_true", help="fail rather than bind the CPU")
+_add("--switch", action="store_true", help="if CUDA has started, set the current device instead")
+_add("--cluster", metavar="CLIENT", help="do the same on each worker of a Dask client")
+PARSER.add_result_options()
+
+_BINDING_OPTIONS = ("count", "min_free", "wait", "share", "limit", "require", "switch")
+
+
+@contextmanager
+def _wait_progress() -> Iterator[Any]:
+    """Yield a callback that keeps one line up to date, in a notebook and in a terminal alike."""
+    shown = ""
+
+    def show(line: str) -> None:
+        nonlocal shown
+        print("\r" + line.ljust(len(shown)), end="", flush=True)
+        shown = line
+
+    def report(waited: float, reasons: str) -> None:
+        if not shown:
+            print(reasons)
+        show(f"Waiting for a GPU: {format_duration(round(waited))} so far. Interrupt to stop.")
+
+    try:
+        yield report
+    except KeyboardInterrupt:
+        raise BindingError("Stopped waiting for a GPU. The binding is as it was.") from None
+    finally:
+        if shown:
+            show("")
+            print("\r", end="", flush=True)
 
 
 @magics_class
 class GpuMagic(Magic):
-    pass
+    parser = PARSER
+
+    def attach(self) -> None:
+        super().attach()
+        self.on("post_run_cell", self._verify)
+        self.undo.callback(self._release_if_bound)
+
+    @line_magic
+    def gpu(self, line: str) -> object:
+        words = split(line)
+        options = self.parse(words)
+        target = " ".join(options.target)
+        command = target.lower()
+        self._check(command, PARSER.parse(words))
+        result: object
+        if options.cluster:
+            from nbgpu.magics import clustered
+
+            client = self.variable(options.cluster)
+            result = clustered.gpu(client, command, self._binding_options(options))
+        elif command == "release":
+            return self._release(options.quiet)
+        else:
+            result = self._run(command, target, options)
+        return self.deliver(result, options)
+
+    gpu.__doc__ = PARSER.format_help()
+
+    @staticmethod
+    def _check(command: str, typed: argparse.Namespace) -> None:
+        """Refuse a misspelt subcommand, and options that the subcommand would ignore."""
+        word = command.partition(" ")[0]
+        if word.isalpha() and word not in (*PARSER.subcommands, "gpu", "cuda"):
+            advice = did_you_mean(word, PARSER.subcommands)
+            raise UsageError(f"%gpu has no subcommand {word!r}. {advice}")
+        if word in PARSER.subcommands and word != command:
+            extra = command.removeprefix(word).strip()
+            raise UsageError(f"`%gpu {word}` does not take {extra!r}. See `%gpu?`.")
+        binds = command not in ("", "release", "info", "doctor", "cpu", "none")
+        if not binds and any(getattr(typed, name) for name in _BINDING_OPTIONS):
+            raise UsageError("Those options go with `%gpu auto`, or with a GPU's number.")
+
+    @staticmethod
+    def _binding_options(options: argparse.Namespace) -> dict[str, Any]:
+        given = {name: getattr(options, name) for name in _BINDING_OPTIONS}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _run(self, command: str, target: str, options: argparse.Namespace) -> object:
+        from nbgpu import binding
+        from nbgpu.binding.binder import fulfil
+        from nbgpu.binding.request import make_request
+
+        if not command:
+            return binding.survey(ask_cuda=True)
+        if command == "info":
+            return binding.system_info()
+        if command == "doctor":
+            from nbgpu.doctor import examine
+
+            return examine()
+        request = make_request(target, **self._binding_options(options))
+        with _wait_progress() as report:
+            return fulfil(request, None if options.quiet else report)
+
+    @staticmethod
+    def _release(quiet: bool) -> None:
+        from nbgpu import binding
+        from nbgpu.hardware import claim, cuda
+
+        message = "This kernel is not bound." if claim.bound() is None else "Released."
+        if claim.bound() and cuda.started():
+            message += " CUDA keeps its devices, and its memory on them, until the kernel restarts."
+        binding.release()
+        if not quiet:
+            print(message)
+
+    @staticmethod
+    def _release_if_bound() -> None:
+        if state := sys.modules.get("nbgpu.binding.state"):
+            state.release()
+
+    @staticmethod
+    def _verify(_result: object) -> None:
+        state = sys.modules.get("nbgpu.binding.state")
+        if state and (problem := state.verify()):
+            print(f"Warning: {problem}", file=sys.stderr)

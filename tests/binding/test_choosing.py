@@ -74,7 +74,9 @@ def test_broken_cuda_without_nvml_is_not_no_gpu(on):
 
 
 def test_a_machine_whose_only_gpu_is_lost_is_not_no_gpu(on):
-    k = on({"devices": [{}], "faults": [{"call": "nvmlDevice*", "device": 0, "error": "GpuIsLost"}]})
+    k = on(
+        {"devices": [{}], "faults": [{"call": "nvmlDevice*", "device": 0, "error": "GpuIsLost"}]}
+    )
     assert "0 is not answering (GPU is lost)" in k.fail("%gpu auto").traceback
 
 

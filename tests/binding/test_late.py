@@ -74,7 +74,9 @@ def test_torch_is_available_makes_it_too_late(on):
 @pytest.mark.torch
 def test_a_count_cached_as_by_old_torch_is_forgotten(on):
     k = on("server8")
-    k.run("import functools, torch\ntorch.cuda.device_count = functools.cache(torch.cuda.device_count)")
+    k.run(
+        "import functools, torch\ntorch.cuda.device_count = functools.cache(torch.cuda.device_count)"
+    )
     assert k.value("torch.cuda.device_count()") == 8
     k.run("%gpu auto")
     assert k.value("torch.cuda.device_count()") == 1

@@ -25,7 +25,9 @@ def test_the_pool_is_capped_and_can_be_changed(on, library, stage):
 def test_it_says_where_it_could_not(on):
     k = on("single")
     k.run("import cupy\ncupy.cuda.set_allocator(None)")
-    assert "CuPy is not capped: it does not use its default pool" in k.run("%gpu auto --limit 4g").text
+    assert (
+        "CuPy is not capped: it does not use its default pool" in k.run("%gpu auto --limit 4g").text
+    )
 
 
 @pytest.mark.needs("jax")

@@ -51,7 +51,9 @@ def test_takes_all_or_none_of_the_best_free_gpus(devices, count, min_free):
     fit = [d for d in devices if free(d) and d.memory_free >= min_free * GIB]
     fit.sort(key=lambda d: (d.display, -d.memory_free))
     if len(fit) >= count:
-        assert picks(devices, count=count, min_free=min_free * GIB) == [d.index for d in fit[:count]]
+        assert picks(devices, count=count, min_free=min_free * GIB) == [
+            d.index for d in fit[:count]
+        ]
     else:
         with pytest.raises(BindingError, match="Try"):
             picks(devices, count=count, min_free=min_free * GIB)

@@ -19,9 +19,23 @@ def test_durations(text, seconds):
 
 def test_formats():
     sizes = [None, 0, 1536, 416 << 20, 2**30 - 1, -(3 << 30)]
-    assert list(map(format_size, sizes)) == ["unknown", "0 B", "1.5 KiB", "416 MiB", "1.0 GiB", "-3.0 GiB"]
+    assert list(map(format_size, sizes)) == [
+        "unknown",
+        "0 B",
+        "1.5 KiB",
+        "416 MiB",
+        "1.0 GiB",
+        "-3.0 GiB",
+    ]
     spans = [None, 0, 2.5e-5, 0.2, 0.99999, 600]
-    assert list(map(format_duration, spans)) == ["unknown", "0 s", "25 µs", "200 ms", "1 s", "10 min"]
+    assert list(map(format_duration, spans)) == [
+        "unknown",
+        "0 s",
+        "25 µs",
+        "200 ms",
+        "1 s",
+        "10 min",
+    ]
 
 
 @pytest.mark.parametrize(

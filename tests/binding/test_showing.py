@@ -48,7 +48,11 @@ def test_info_finds_out_in_child_processes(on):
     k = on("server8")
     text = k.run("%gpu info -v info").text
     info = json.loads(k.value("info.to_json()"))
-    assert (info["driver"], info["cuda"], info["cpu_cores"]) == ("580.65.06", "13.0", host.usable_cores())
+    assert (info["driver"], info["cuda"], info["cpu_cores"]) == (
+        "580.65.06",
+        "13.0",
+        host.usable_cores(),
+    )
     assert info["devices"][0]["compute_capability"] == [8, 0]
     usable = {library["name"]: library["usable"] for library in info["frameworks"]}
     assert (usable["CuPy"], usable["PyTorch"], usable["JAX"]) == (True, True, False)
@@ -67,12 +71,25 @@ def test_info_survives_a_broken_driver(on):
 @pytest.mark.parametrize(
     ("membership", "files"),
     [
-        ("0::/job/step", {"job/memory.max": 1 << 30, "job/memory.current": 3 << 28,
-                          "job/memory.stat": f"inactive_file {1 << 28}", "job/step/memory.max": "max",
-                          "job/cpu.max": "50000 100000"}),
-        ("4:memory:/gone\n3:cpu,cpuacct:/gone", {"memory/memory.limit_in_bytes": 1 << 30,
-         "memory/memory.usage_in_bytes": 1 << 29, "cpu,cpuacct/cpu.cfs_quota_us": 100000,
-         "cpu,cpuacct/cpu.cfs_period_us": 100000}),
+        (
+            "0::/job/step",
+            {
+                "job/memory.max": 1 << 30,
+                "job/memory.current": 3 << 28,
+                "job/memory.stat": f"inactive_file {1 << 28}",
+                "job/step/memory.max": "max",
+                "job/cpu.max": "50000 100000",
+            },
+        ),
+        (
+            "4:memory:/gone\n3:cpu,cpuacct:/gone",
+            {
+                "memory/memory.limit_in_bytes": 1 << 30,
+                "memory/memory.usage_in_bytes": 1 << 29,
+                "cpu,cpuacct/cpu.cfs_quota_us": 100000,
+                "cpu,cpuacct/cpu.cfs_period_us": 100000,
+            },
+        ),
     ],
 )
 def test_host_figures_obey_cgroup_limits(tmp_path, monkeypatch, membership, files):

@@ -1,0 +1,20 @@
+"""Choosing a GPU that is really free, and making CUDA use it."""
+
+from nbgpu.binding.binder import bind
+from nbgpu.binding.binding import Binding
+from nbgpu.binding.device import Device
+from nbgpu.binding.info import SystemInfo, system_info
+from nbgpu.binding.inventory import Survey, list_devices, survey
+from nbgpu.binding.state import release
+
+__all__ = [
+    "Binding",
+    "Device",
+    "Survey",
+    "SystemInfo",
+    "bind",
+    "list_devices",
+    "release",
+    "survey",
+    "system_info",
+]

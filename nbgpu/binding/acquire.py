@@ -1,0 +1,51 @@
+"""Choosing devices and leasing them, while other kernels do the same."""
+
+import random
+import time
+from collections.abc import Sequence
+
+from nbgpu.binding import inventory, leases, policy
+from nbgpu.binding.device import Device
+from nbgpu.binding.request import Request
+from nbgpu.errors import NoFreeGpuError
+
+# A rival that wants several GPUs holds some for a moment even when it then gives them all back.
+_SECOND_LOOKS = 2
+_SECOND_LOOK_DELAY_S = (0.02, 0.06)
+
+
+def _lease_all(chosen: Sequence[Device], problems: list[str]) -> bool:
+    # In one order for everybody, so that of two rivals one always gets through.
+    for device in sorted(chosen, key=lambda device: device.uuid or ""):
+        try:
+            if device.uuid and not leases.take(device.uuid, device.leases or ()):
+                return False
+        except OSError as error:
+            problems.append(
+                f"Other notebooks cannot see that GPU {device.label} is taken: {leases.folder()} "
+                f"is unusable ({error.strerror or error}). Set NBGPU_LEASE_DIR to a shared folder."
+            )
+    return True
+
+
+def acquire(devices: Sequence[Device], request: Request) -> tuple[list[Device], list[str]]:
+    """Lease all the devices asked for or none. Return them, and any warnings.
+
+    Leases that this process held before stay held.
+    """
+    held_before = [device.uuid for device in devices if device.mine]
+    looks_left = _SECOND_LOOKS
+    while True:
+        try:
+            chosen = policy.choose(devices, request)
+        except NoFreeGpuError:
+            if not looks_left or not any(device.leases for device in devices):
+                raise
+            looks_left -= 1
+            time.sleep(random.SystemRandom().uniform(*_SECOND_LOOK_DELAY_S))
+        else:
+            problems: list[str] = []
+            if _lease_all(chosen, problems):
+                return chosen, problems
+            leases.keep_only(held_before)
+        devices = [inventory.with_leases(device) for device in devices]

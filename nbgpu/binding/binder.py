@@ -1,0 +1,163 @@
+"""From a request to a binding."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from nbgpu.binding import environment, inventory, late, leases, mask, state
+from nbgpu.binding.acquire import acquire
+from nbgpu.binding.binding import Binding
+from nbgpu.binding.device import Device
+from nbgpu.binding.request import Request, Target, make_request
+from nbgpu.errors import BindingError, NbgpuWarning, NoFreeGpuError
+from nbgpu.frameworks import caps
+from nbgpu.hardware import claim, cuda, offer
+from nbgpu.units import format_duration
+
+Visible = tuple[str, ...] | None  # the UUIDs that CUDA sees, or None before it starts
+
+_POLL_S = 0.5
+_was_hidden = False  # whether `%gpu cpu` has ever hidden the GPUs from this process
+
+
+def _bind_cpu(request: Request, why: str) -> Binding:
+    global _was_hidden
+    if request.require or request.kind == "named":
+        raise BindingError(f"A GPU is required, but {why}. A plain `%gpu auto` binds the CPU.")
+    # With nothing to hide the mask is left alone, because AMD's runtime obeys it too.
+    hide = request.kind == "cpu"
+    _was_hidden |= hide
+    state.lift_caps()
+    state.commit(state.Bound(request), {mask.MASK: mask.HIDE_ALL} if hide else {})
+    return Binding(why_cpu=why)
+
+
+def _pick(
+    devices: Sequence[Device], request: Request, visible: Visible
+) -> tuple[list[Device], list[str]]:
+    bound = state.current
+    if bound and bound.request.asks_the_same(request) and bound.holds(visible):
+        # Run All asks again. The devices stay, whoever has joined them since.
+        kept = [device for uuid in bound.uuids for device in devices if device.uuid == uuid]
+        if len(kept) == request.count:
+            return kept, []
+    if visible is None:
+        return acquire(devices, request)
+    chosen, problems = acquire(late.narrow(devices, visible, request), request)
+    if request.kind == "auto":
+        chosen.sort(key=lambda device: visible.index(device.uuid))
+    return chosen, problems
+
+
+def _cap_pools(chosen: Sequence[Device], ordinals: Sequence[int], request: Request) -> caps.Caps:
+    state.lift_caps()
+    env = environment.inherited()
+    if request.limit is None:
+        return caps.Caps(ordinals, caps.no_preallocation(env) if request.share else {})
+    largest = max(device.memory_total or 0 for device in chosen)
+    return caps.cap(ordinals, request.limit, largest, env)
+
+
+def _cautions(chosen: Sequence[Device], request: Request, pools: caps.Caps) -> Iterator[str]:
+    yield from (f"{name} is not capped: {why}." for name, why in pools.uncapped.items())
+    if not request.share:
+        yield from (f"GPU {device.label} is {device.busy}." for device in chosen if device.busy)
+    elif request.limit is None and caps.jax_has_started():
+        yield "JAX has already started, so it keeps the memory that it took then."
+    if _was_hidden and cuda.loaded() and not cuda.started():
+        yield (
+            "If a library looked for GPUs while `%gpu cpu` hid them, it will go on finding none "
+            "until the kernel is restarted."
+        )
+
+
+def _bind_gpus(
+    devices: Sequence[Device], entries: Mapping[str, str], request: Request, visible: Visible
+) -> Binding:
+    chosen, notes = _pick(devices, request, visible)
+    uuids = tuple(device.uuid or "" for device in chosen)
+    # After a switch the mask goes on listing what CUDA sees: PyTorch counts devices from it.
+    listed = visible or uuids
+    ordinals = tuple(map(listed.index, uuids))
+    if switched := listed != uuids:
+        notes += late.switch(ordinals[0])
+    pools = _cap_pools(chosen, ordinals, request)
+    selection = mask.variables([entries.get(u, u) for u in listed], environment.inherited())
+    state.commit(state.Bound(request, uuids, pools, switched), selection | pools.variables)
+    return Binding(
+        tuple(replace(device, mine=True) for device in chosen),
+        ordinals,
+        limit=request.limit,
+        capped=tuple(pools.capped),
+        warnings=(*notes, *_cautions(chosen, request, pools)),
+    )
+
+
+def _attempt(request: Request) -> Binding:
+    env, visible = environment.inherited(), cuda.visible_uuids()
+    masked = f"{mask.MASK}={env.get(mask.MASK)!r} allows no GPU"
+    if visible is None and (request.kind == "cpu" or mask.hides_all(env)):
+        return _bind_cpu(request, "every GPU is hidden" if request.kind == "cpu" else masked)
+    gpus = offer.all_gpus()
+    entries = mask.entries(gpus, env)
+    if visible is None and not entries and not any(gpu.error for gpu in gpus):
+        return _bind_cpu(request, masked if gpus else "this machine has no NVIDIA GPU")
+    devices = inventory.as_devices(gpus, entries, cuda.active_devices().values())
+    try:
+        return _bind_gpus(devices, entries, request, visible)
+    finally:
+        leases.keep_only(claim.bound() or ())
+
+
+def fulfil(request: Request, on_wait: Callable[[float, str], None] | None = None) -> Binding:
+    """Bind, waiting if asked to. `on_wait` gets the seconds waited and what is in the way."""
+    start = time.monotonic()
+    while True:
+        try:
+            with state.lock:
+                return _attempt(request)
+        except NoFreeGpuError as shortage:
+            waited, reasons = time.monotonic() - start, str(shortage).partition("\n")[0]
+            if not request.wait:
+                raise
+            if waited >= request.wait:
+                gave_up = f"Gave up after {format_duration(request.wait)}. {shortage}"
+                raise NoFreeGpuError(gave_up) from None
+        if on_wait:
+            on_wait(waited, reasons)
+        time.sleep(min(_POLL_S, request.wait - waited))
+
+
+def bind(
+    device: Target = "auto",
+    *,
+    count: int | None = None,
+    min_free: int | str | None = None,
+    wait: bool | float | str | None = None,
+    share: bool = False,
+    limit: int | str | None = None,
+    require: bool = False,
+    switch: bool = False,
+) -> Binding:
+    """Bind this process, and the children that it starts later, to GPUs or to the CPU.
+
+    `device` is "auto", "cpu", or GPUs by number or UUID. The options are those of `%gpu`.
+    Sizes are bytes or text ("20GB"); `wait` is seconds, text ("10m") or True for no time-out.
+    On an error the earlier binding, if any, stands.
+    """
+    binding = fulfil(
+        make_request(
+            device,
+            count=count,
+            min_free=min_free,
+            wait=wait,
+            share=share,
+            limit=limit,
+            require=require,
+            switch=switch,
+        )
+    )
+    for warning in binding.warnings:
+        warnings.warn(warning, NbgpuWarning, stacklevel=2)
+    return binding

@@ -1,0 +1,89 @@
+"""A description of the machine and its GPU software, for people and for experiment logs."""
+
+import json
+import os
+import platform
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from nbgpu import __version__
+from nbgpu.binding import inventory, mask, policy
+from nbgpu.binding.device import Device
+from nbgpu.binding.request import Request
+from nbgpu.errors import BindingError, DriverError
+from nbgpu.frameworks import census
+from nbgpu.frameworks.census import Library
+from nbgpu.hardware import claim, host, nvml, offer
+from nbgpu.result import Result
+
+_LOGGED = ("label", "uuid", "name", "memory_total", "compute_capability", "mine", "error")
+
+
+@dataclass(frozen=True)
+class SystemInfo(Result):
+    _view = "info"
+
+    nbgpu: str
+    python: str
+    platform: str
+    cpu_name: str
+    cpu_cores: int  # those that this process may use
+    cpu_clock_mhz: float | None
+    memory_total: int
+    driver: str | None
+    cuda: str | None  # the newest version that the driver runs
+    why_no_gpu: str | None
+    nvml_module: str
+    devices: tuple[Device, ...]
+    cudnn: Library
+    frameworks: tuple[Library, ...]  # the installed ones
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return plain data. Other users' processes are left out."""
+        devices = [{key: getattr(device, key) for key in _LOGGED} for device in self.devices]
+        return asdict(self) | {"devices": devices}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+
+def _trial_environment(devices: list[Device]) -> dict[str, str]:
+    """Keep the children that try each library on the bound GPU, or else on the least busy one."""
+    if claim.bound() is not None:
+        return dict(os.environ, **{mask.MASK: ",".join(claim.bound() or [mask.HIDE_ALL])})
+    try:
+        (best,) = policy.choose(devices, Request("auto", share=True))
+    except BindingError:
+        return dict(os.environ)
+    return dict(os.environ, **{mask.MASK: best.uuid or ""})
+
+
+def system_info() -> SystemInfo:
+    """Describe the machine. Frameworks are tried in child processes, which takes seconds."""
+    devices: list[Device] = []
+    driver = cuda = why_no_gpu = None
+    env = dict(os.environ)
+    try:
+        devices, (driver, cuda) = inventory.list_devices(), nvml.versions()
+        if not devices:
+            why_no_gpu = "this machine has no NVIDIA GPU"
+        elif not offer.offered(env := _trial_environment(devices)):
+            why_no_gpu = f"{mask.MASK} hides every GPU"
+    except DriverError as error:
+        why_no_gpu = str(error)
+    return SystemInfo(
+        nbgpu=__version__,
+        python=platform.python_version(),
+        platform=platform.platform(),
+        cpu_name=host.cpu_name(),
+        cpu_cores=host.usable_cores(),
+        cpu_clock_mhz=host.cpu_clock_mhz(),
+        memory_total=host.memory().total,
+        driver=driver,
+        cuda=cuda,
+        why_no_gpu=why_no_gpu,
+        nvml_module=nvml.module_file(),
+        devices=tuple(devices),
+        cudnn=census.cudnn(env, why_no_gpu),
+        frameworks=census.libraries(env),
+    )

@@ -1,0 +1,128 @@
+"""Whether each installed library can use a GPU. The libraries are imported in child processes."""
+
+import ctypes
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from nbgpu.errors import UnavailableError
+from nbgpu.hardware import child, cuda, host
+
+NAMES = {
+    "cupy": "CuPy",
+    "torch": "PyTorch",
+    "jax": "JAX",
+    "tensorflow": "TensorFlow",
+    "numba": "Numba",
+}
+NOT_INSTALLED = "not installed"
+TIMEOUT_S = 50
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    version: str | None
+    usable: bool  # on a GPU
+    why_not: str | None = None
+
+
+def _start_cupy(cupy: Any) -> object:
+    return cupy.empty(1)
+
+
+def _start_torch(torch: Any) -> object:
+    if not (torch.version.cuda or torch.version.hip):
+        raise UnavailableError("this build has no CUDA support")
+    return torch.empty(1, device="cuda")
+
+
+def _start_jax(jax: Any) -> object:
+    if jax.default_backend() == "cpu":
+        raise UnavailableError("it finds only the CPU; its CUDA plugin may be missing")
+    return jax.device_put(0.0)
+
+
+def _start_tensorflow(tf: Any) -> object:
+    if not tf.config.list_physical_devices("GPU"):
+        built = tf.test.is_built_with_cuda()
+        raise UnavailableError("it finds no GPU" if built else "this build has no CUDA support")
+    with tf.device("GPU:0"):
+        return tf.identity(0.0)
+
+
+def _start_numba(_numba: Any) -> object:
+    return import_module("numba.cuda").device_array(1)
+
+
+_STARTERS: dict[str, Callable[[Any], object]] = {
+    "cupy": _start_cupy,
+    "torch": _start_torch,
+    "jax": _start_jax,
+    "tensorflow": _start_tensorflow,
+    "numba": _start_numba,
+}
+
+
+def try_library(module: str) -> tuple[str | None, str | None, list[str]]:
+    """In a child: return the version, why it cannot use a GPU, and the UUIDs that it then uses."""
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TF_FORCE_GPU_ALLOW_GROWTH="true")
+    library = import_module(module)
+    try:
+        _kept_alive = _STARTERS[module](library)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        return library.__version__, reason, []
+    return library.__version__, None, list(cuda.active_devices().values())
+
+
+def _cudnn_candidates() -> list[str]:
+    """Return the copies in Python wheels, then the names of the system's."""
+    patterns = ("nvidia/*/lib/libcudnn.so.*", "torch/lib/libcudnn.so.*", "*/lib/cudnn64_*.dll")
+    wheels = [str(path) for folder in sys.path for p in patterns for path in Path(folder).glob(p)]
+    return [*wheels, "libcudnn.so.9", "libcudnn.so.8", "cudnn64_9.dll", "cudnn64_8.dll"]
+
+
+def _cudnn_version() -> str | None:
+    for candidate in _cudnn_candidates():
+        try:
+            number = ctypes.CDLL(candidate).cudnnGetVersion()
+        except OSError:
+            continue
+        major, rest = divmod(number, 10000 if number >= 90000 else 1000)
+        return f"{major}.{rest // 100}.{rest % 100}"
+    return None
+
+
+def cudnn(env: Mapping[str, str], no_gpu: str | None) -> Library:
+    """`no_gpu` says why no GPU can be used here, if none can."""
+    try:
+        version = child.ask(_cudnn_version, timeout=TIMEOUT_S, env=env)
+    except child.ChildError as error:
+        return Library("cuDNN", None, False, f"it does not load: {error}")
+    why_not = no_gpu if version else NOT_INSTALLED
+    return Library("cuDNN", version, why_not is None, why_not)
+
+
+def installed() -> list[str]:
+    return [module for module in NAMES if module in sys.modules or importlib.util.find_spec(module)]
+
+
+def _library(module: str, env: Mapping[str, str]) -> Library:
+    try:
+        version, why_not, _ = child.ask(try_library, module, timeout=TIMEOUT_S, env=env)
+    except child.ChildError as error:
+        version, why_not = None, str(error)
+    return Library(NAMES[module], version, why_not is None, why_not)
+
+
+def libraries(env: Mapping[str, str]) -> tuple[Library, ...]:
+    """Try each installed library. One at a time would be slow, all at once may starve them."""
+    with ThreadPoolExecutor(host.usable_cores()) as threads:
+        return tuple(threads.map(lambda module: _library(module, env), installed()))

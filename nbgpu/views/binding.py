@@ -1,0 +1,43 @@
+"""What `%gpu auto` answers."""
+
+from nbgpu.binding.binding import Binding
+from nbgpu.binding.device import Device
+from nbgpu.result import as_html, as_text
+from nbgpu.units import format_size
+from nbgpu.views import markup
+
+
+def _device_line(device: Device, ordinal: int) -> str:
+    facts = [device.name]
+    if device.memory_free is not None:
+        facts.append(f"{format_size(device.memory_free)} free")
+    if device.memory_shared:
+        facts.append("memory shared with the host")
+    if others := max(len(device.rivals), len(device.leases or ())):
+        facts.append(f"shared with {others} other{'s' * (others > 1)}")
+    about = ", ".join(filter(None, facts))
+    return (
+        f"GPU {device.label} is cuda:{ordinal} in this kernel" + f" ({about})" * bool(about) + "."
+    )
+
+
+def _lines(binding: Binding) -> list[str]:
+    lines = list(map(_device_line, binding.devices, binding.ordinals))
+    if binding.why_cpu:
+        lines.append(f"Running on the CPU: {binding.why_cpu}.")
+    if binding.capped:
+        names = ", ".join(binding.capped)
+        lines.append(f"Memory pools capped at {format_size(binding.limit)} each: {names}.")
+    elif binding.limit:
+        lines.append("No memory pool is capped: `--limit` works with CuPy, PyTorch and JAX.")
+    return lines + [f"Warning: {warning}" for warning in binding.warnings]
+
+
+@as_text.register
+def _text(binding: Binding) -> str:
+    return "\n".join(map(markup.plain, _lines(binding)))
+
+
+@as_html.register
+def _html(binding: Binding) -> str:
+    return markup.block(*map(markup.prose, _lines(binding)))

@@ -1,0 +1,143 @@
+"""The `%gpu` table."""
+
+import os
+
+from nbgpu.binding.device import Device, describe_lease
+from nbgpu.binding.inventory import Survey
+from nbgpu.hardware.gpu import Process
+from nbgpu.result import as_html, as_text
+from nbgpu.units import GIB, UNKNOWN, format_size
+from nbgpu.views import markup
+from nbgpu.views.markup import Html, escape, muted, plain
+
+_HEADER = ("GPU", "Name", "Memory", "Used", "Load", "Temp", "State", "Who")
+_NUMERIC = (3, 4, 5)
+_BAR_CELLS = 10
+_MOST_LISTED = 3
+_STATE_COLOURS = {"mine": markup.BLUE, "free": markup.GREEN, "busy": markup.ORANGE}
+_NO_GPU = "This machine has no NVIDIA GPU."
+
+
+def short_name(device: Device) -> str:
+    return (device.name or UNKNOWN).removeprefix("NVIDIA ")
+
+
+def _state(device: Device) -> str:
+    if device.mine:
+        return "mine"
+    return "unusable" if device.unusable else "busy" if device.busy else "free"
+
+
+def _used(device: Device) -> str:
+    if device.memory_total is None:
+        return UNKNOWN
+    used = UNKNOWN if device.memory_used is None else f"{device.memory_used / GIB:.1f}"
+    return f"{used} / {device.memory_total / GIB:.1f} GiB"
+
+
+def _fraction(device: Device, size: int | None) -> float:
+    return (size or 0) / device.memory_total if device.memory_total else 0
+
+
+def _process(process: Process) -> str:
+    owner = ": ".join(filter(None, [process.user, plain(process.name or "", 32)]))
+    who = "this kernel" if process.pid == os.getpid() else owner or "someone"
+    memory = "memory unknown" if process.memory is None else format_size(process.memory)
+    return f"{who} (pid {process.pid}, {memory})"
+
+
+def _who(device: Device) -> list[str]:
+    """Return why it is unusable or busy, and who is on it."""
+    processes = sorted(device.processes or (), key=lambda process: -(process.memory or 0))
+    computing = [process for process in processes if process.kind == "compute"]
+    names = [
+        _process(p) + ", leased" * any(p.pid == x.pid for x in device.leases or ())
+        for p in computing
+    ]
+    listed = {process.pid for process in computing}
+    names += [f"leased by {describe_lease(x)}" for x in device.leases or () if x.pid not in listed]
+    if len(names) > _MOST_LISTED:
+        names[_MOST_LISTED - 1 :] = [f"{len(names) - _MOST_LISTED + 1} more"]
+    if graphics := [plain(p.name or p.pid, 32) for p in processes if p.kind == "graphics"]:
+        more = len(graphics) - _MOST_LISTED
+        names.append(
+            "graphics: " + ", ".join(graphics[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
+        )
+    if device.unusable:
+        names.insert(0, device.unusable.removesuffix(f" and {device.busy}"))
+    elif device.busy and not device.rivals and not device.leases:
+        names.insert(0, device.busy)
+    elif device.processes is None:
+        names.append("processes unknown")
+    return names + ["memory shared with the host"] * device.memory_shared
+
+
+def _figures(device: Device) -> tuple[str, str, str]:
+    load = UNKNOWN if device.utilization is None else f"{device.utilization}%"
+    heat = UNKNOWN if device.temperature is None else f"{device.temperature} °C"
+    return _used(device), load, heat
+
+
+def _text_row(device: Device) -> tuple[str, ...]:
+    filled = round(_BAR_CELLS * _fraction(device, device.memory_used))
+    bar = "" if device.memory_used is None else ("█" * filled).ljust(_BAR_CELLS, "░")
+    who = "; ".join(_who(device))
+    return device.label, short_name(device), bar, *_figures(device), _state(device), who
+
+
+def _html_row(device: Device) -> tuple[str, ...]:
+    own = _fraction(device, device.memory_own)
+    others = _fraction(device, device.memory_used) - own
+    bar = markup.bar([(own, markup.BLUE), (others, markup.GREY)], width="70px")
+    state = _state(device)
+    colour = _STATE_COLOURS.get(state, markup.FAINT)
+    weight = "600" if device.mine else "inherit"
+    style = f"border-left:4px solid {colour};padding-left:6px;font-weight:{weight}"
+    return (
+        Html(f"<b>{escape(device.label)}</b>"),
+        short_name(device),
+        "" if device.memory_used is None else bar,
+        *_figures(device),
+        Html(f'<span style="{style}">{state}</span>'),
+        Html("<br>".join(map(escape, _who(device)))),
+    )
+
+
+def _footer(survey: Survey) -> str:
+    if survey.on_cpu:
+        return "This kernel is bound to the CPU."
+    if not survey.devices or any(device.mine for device in survey.devices):
+        return ""
+    return "Not bound. `%gpu auto` takes the best free GPU."
+
+
+def table_text(survey: Survey) -> str:
+    rows = [_HEADER, *map(_text_row, survey.devices)]
+    return markup.text_table(rows, _NUMERIC) if survey.devices else _NO_GPU
+
+
+def table_html(survey: Survey) -> Html:
+    rows = [_HEADER, *map(_html_row, survey.devices)]
+    return markup.html_table(rows, _NUMERIC) if survey.devices else markup.block(_NO_GPU)
+
+
+@as_text.register
+def _survey_text(survey: Survey) -> str:
+    return f"{table_text(survey)}\n{_footer(survey)}".rstrip()
+
+
+@as_html.register
+def _survey_html(survey: Survey) -> str:
+    return table_html(survey) + muted(markup.prose(_footer(survey)))
+
+
+@as_text.register
+def _device_text(device: Device) -> str:
+    return plain(
+        f"GPU {device.label}: {short_name(device)}, {_used(device)} used, {_state(device)}"
+    )
+
+
+@as_html.register
+def _device_html(device: Device) -> str:
+    return table_html(Survey((device,), on_cpu=False))
