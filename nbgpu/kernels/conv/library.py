@@ -1,0 +1,109 @@
+"""PyTorch's convolution, which is cuDNN's on a GPU, held to full float32 precision."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from nbgpu.errors import UnavailableError
+from nbgpu.kernels.conv.geometry import Geometry
+from nbgpu.kernels.device import Array, Shape
+from nbgpu.kernels.errors import out_of_memory
+from nbgpu.kernels.plan import Plan
+
+
+def _import_torch() -> Any:
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        missing = getattr(error, "name", None) == "torch"
+        cause = "" if missing else f", which fails to load ({error})"
+        raise UnavailableError(
+            f"method='torch' needs PyTorch{cause}: `pip install torch`, or use method='tiled'."
+        ) from None
+    return torch
+
+
+@contextmanager
+def _without_tf32(cudnn: Any) -> Iterator[None]:
+    """By default cuDNN rounds its inputs to 10 bits, for errors near 1e-3."""
+    # PyTorch 2.9 replaced the setting, and objects to a mixture of the old and the new.
+    owner, name, exact = (
+        (cudnn.conv, "fp32_precision", "ieee")
+        if hasattr(cudnn, "conv")
+        else (cudnn, "allow_tf32", False)
+    )
+    before = getattr(owner, name)
+    setattr(owner, name, exact)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _call(plan: Plan, compute: Callable[..., Any], shape: Shape, *arrays: Array) -> Array:
+    torch = _import_torch()
+    plan.run()
+    with (
+        plan.device.lend_to_torch(torch, *arrays) as tensors,
+        torch.autocast(tensors[0].device.type, enabled=False),
+        _without_tf32(torch.backends.cudnn),
+    ):
+        try:
+            return plan.device.take_from_torch(compute(torch, *tensors).contiguous())
+        except torch.cuda.OutOfMemoryError:
+            raise out_of_memory(4 * math.prod(shape), "the GPU, in PyTorch's pool") from None
+
+
+def _padding(g: Geometry) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
+    """Return the padding that PyTorch adds to both sides, and what is left (before, after)."""
+    axes = zip(g.out, g.stride, g.window, g.image, g.pad, strict=True)
+    both, rest = [], []
+    for out, stride, window, image, pad in axes:
+        if (image + 2 * pad - window) // stride + 1 == out:
+            both.append(pad)
+            rest.append((0, 0))
+        else:  # an even filter in mode "same"
+            both.append(0)
+            rest.append((pad, window - 1 - pad))
+    return tuple(both), rest
+
+
+def _padded(torch: Any, x: Any, rest: list[tuple[int, int]]) -> Any:
+    sides = (*rest[1], *rest[0])
+    return torch.nn.functional.pad(x, sides) if any(sides) else x
+
+
+def _flipped(g: Geometry, w: Any) -> Any:
+    return w.flip(2, 3) if g.flip else w
+
+
+def forward(plan: Plan, g: Geometry, x: Array, w: Array) -> Array:
+    both, rest = _padding(g)
+
+    def compute(torch: Any, x: Any, w: Any) -> Any:
+        return torch.conv2d(_padded(torch, x, rest), _flipped(g, w), None, g.stride, both)
+
+    return _call(plan, compute, g.y_shape, x, w)
+
+
+def grad_input(plan: Plan, g: Geometry, dy: Array, w: Array) -> Array:
+    both, ((top, bottom), (left, right)) = _padding(g)
+    height, width = g.image
+    padded = g.batch, g.channels, top + height + bottom, left + width + right
+
+    def compute(torch: Any, dy: Any, w: Any) -> Any:
+        dx = torch.nn.grad.conv2d_input(padded, _flipped(g, w), dy, g.stride, both)
+        return dx[:, :, top : top + height, left : left + width]
+
+    return _call(plan, compute, g.x_shape, dy, w)
+
+
+def grad_weight(plan: Plan, g: Geometry, dy: Array, x: Array) -> Array:
+    both, rest = _padding(g)
+
+    def compute(torch: Any, dy: Any, x: Any) -> Any:
+        dw = torch.nn.grad.conv2d_weight(_padded(torch, x, rest), g.w_shape, dy, g.stride, both)
+        return _flipped(g, dw)
+
+    return _call(plan, compute, g.w_shape, dy, x)

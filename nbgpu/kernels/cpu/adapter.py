@@ -1,0 +1,45 @@
+"""Shows the CPU device to timing and memory as one more array library."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from nbgpu.frameworks.base import CPU, Framework, PeakWatch, Pool, Storage
+from nbgpu.kernels.cpu.array import CpuArray
+from nbgpu.kernels.cpu.device import CpuDevice
+
+
+class Adapter(Framework):
+    name = "nbgpu.kernels"
+
+    def __init__(self, device: CpuDevice) -> None:
+        self._device = device
+
+    def waiter(self) -> Callable[[], None]:
+        return self._device.stream.wait
+
+    def pools(self) -> list[Pool]:
+        pool = self._device.pool
+        with pool.lock:
+            return [Pool(self.name, CPU, pool.in_use, pool.reserved)]
+
+    def release_cache(self) -> None:
+        self._device.pool.release()
+
+    def array_types(self) -> tuple[type, ...]:
+        return (CpuArray,)
+
+    def storages(self, array: CpuArray) -> Iterable[Storage]:
+        block = array._allocation.block
+        return [Storage((self.name, block.address), CPU, block.size)]
+
+    @contextmanager
+    def watch_peak(self) -> Iterator[PeakWatch]:
+        pool = self._device.pool
+        with pool.lock:
+            watch = PeakWatch({CPU: pool.in_use})
+            pool.watches = [*pool.watches, watch]
+        try:
+            yield watch
+        finally:
+            with pool.lock:
+                pool.watches = [other for other in pool.watches if other is not watch]

@@ -1,0 +1,76 @@
+"""Compiled libraries on disk: private to the user, and safe to share between processes."""
+
+import atexit
+import ctypes
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+KEPT = 500  # libraries: every edit of a learner's kernel leaves one
+SUFFIX = ".dll" if os.name == "nt" else ".so"
+
+
+def _is_private(folder: Path) -> bool:
+    """Whoever can write to the folder, or replace it, can run code as this user."""
+    if not hasattr(os, "getuid"):
+        return True
+    status = folder.lstat()
+    return (
+        stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o22
+    )
+
+
+def _can_run_code(folder: Path) -> bool:
+    no_exec = getattr(os, "ST_NOEXEC", 0)
+    return os.access(folder, os.W_OK) and not (no_exec and os.statvfs(folder).f_flag & no_exec)
+
+
+@cache
+def _temporary_folder() -> Path:
+    path, owner = tempfile.mkdtemp(prefix="nbgpu-kernels-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+    return Path(path)
+
+
+def folder() -> Path:
+    """Return the user's cache, or a temporary one if that is unusable or open to others."""
+    with suppress(OSError, RuntimeError):  # the second is for a user with no home
+        parent = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+        path = parent / "nbgpu" / "kernels"
+        for level in (path.parent, path):
+            level.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not _is_private(level):
+                break
+        else:
+            if _can_run_code(path):
+                return path
+    return _temporary_folder()
+
+
+def _prune(path: Path) -> None:
+    with suppress(OSError):  # another process may be pruning too
+        libraries = sorted(path.glob(f"*{SUFFIX}"), key=lambda library: library.stat().st_mtime)
+        for library in libraries[:-KEPT]:
+            library.unlink()
+
+
+def load(key: str, build: Callable[[Path], None]) -> ctypes.CDLL:
+    """Load the library `key`. If it is not there, `build` first writes it to a given path."""
+    library = folder() / f"{key}{SUFFIX}"
+    with suppress(OSError):  # missing or damaged
+        os.utime(library)
+        return ctypes.CDLL(str(library))
+    with tempfile.TemporaryDirectory(dir=library.parent, ignore_cleanup_errors=True) as scratch:
+        built = Path(scratch) / library.name
+        build(built)
+        with built.open("rb+") as file:  # loading a file cut short by a power failure would crash
+            os.fsync(file.fileno())
+        with suppress(PermissionError):  # on Windows, another process has loaded its own copy
+            built.replace(library)
+    _prune(library.parent)
+    return ctypes.CDLL(str(library))

@@ -1,0 +1,124 @@
+"""A caching allocator, like those of GPU libraries: freed memory is kept for the next array.
+
+The stream runs in order, so a freed block may be handed out while launches that use it are
+still queued. Only giving it back to the system has to wait for them.
+"""
+
+import mmap
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from nbgpu.frameworks.base import CPU, PeakWatch
+from nbgpu.hardware import host
+from nbgpu.kernels.errors import out_of_memory
+from nbgpu.units import GIB, MIB, format_size
+
+GRANULE = 512
+SLACK = 4096  # after each block, where a kernel that lacks `if (i < n)` does no harm
+MAX_CACHED = GIB  # above this, a miss empties the cache: other programs share this memory
+HEADROOM = 64 * MIB  # left to the rest of the process
+CHECK_EVERY = 16 * MIB  # of new memory: asking the system what is free takes a while
+
+
+class Block:
+    def __init__(self, size: int) -> None:
+        if sys.platform == "win32":
+            self.memory = mmap.mmap(-1, size + SLACK)
+        else:
+            self.memory = mmap.mmap(-1, size + SLACK, flags=mmap.MAP_PRIVATE)
+        if sys.platform == "linux" and size >= 4 * MIB:
+            with suppress(OSError):
+                self.memory.madvise(mmap.MADV_HUGEPAGE)
+        contents = np.frombuffer(self.memory, np.uint8)
+        # Claim the pages now. Left to the first write, running out would kill the process.
+        contents[: size : mmap.PAGESIZE] = 0
+        self.size, self.address = size, contents.ctypes.data
+
+
+class Allocation:
+    """A block that is in use. An array and its views share one."""
+
+    __slots__ = ("block", "pool")
+
+    def __init__(self, pool: "Pool", block: Block) -> None:
+        self.pool, self.block = pool, block
+
+    def __del__(self) -> None:
+        self.pool.take_back(self.block)
+
+
+class Pool:
+    def __init__(self, drain: Callable[[], None]) -> None:
+        self._drain = drain
+        self._blocks: set[Block] = set()  # keeps each mapped until it is released
+        self._cached: defaultdict[int, list[Block]] = defaultdict(list)
+        self._unchecked = 0
+        self.lock = threading.RLock()  # the garbage collector can free an array at any point
+        self.in_use = self.reserved = 0
+        self.watches: list[PeakWatch] = []
+        self.stale = False  # in a forked child: the parent had not finished writing to it
+
+    def _check_room(self, size: int) -> None:
+        self._unchecked += size + SLACK
+        if self._unchecked < CHECK_EVERY:
+            return
+        if self.reserved - self.in_use > MAX_CACHED or size > host.memory().free - HEADROOM:
+            self.release()
+            free = host.memory().free
+            if size > free - HEADROOM:
+                self._unchecked -= size + SLACK
+                raise out_of_memory(size, f"the CPU, which has {format_size(free)} free")
+        self._unchecked = 0
+
+    def _new_block(self, size: int) -> Block:
+        self._check_room(size)
+        try:
+            block = Block(size)
+        except (OSError, MemoryError):  # a limit on the address space
+            self.release()
+            try:
+                block = Block(size)
+            except (OSError, MemoryError):
+                raise out_of_memory(size, "the CPU") from None
+        with self.lock:
+            self._blocks.add(block)
+            self.reserved += size
+        return block
+
+    def allocate(self, size: int) -> Allocation:
+        size += -size % GRANULE
+        with self.lock:
+            block = self._cached[size].pop() if self._cached.get(size) else None
+        block = block or self._new_block(size)
+        with self.lock:
+            self.in_use += size
+            for watch in self.watches:
+                watch.peaks[CPU] = max(watch.peaks[CPU], self.in_use)
+            return Allocation(self, block)
+
+    def take_back(self, block: Block) -> None:
+        with self.lock:
+            self.in_use -= block.size
+            self._cached[block.size].append(block)
+
+    def release(self) -> None:
+        """Give the cached blocks back to the system, once no launch can be using them."""
+        with self.lock:
+            cached, self._cached = self._cached, defaultdict(list)
+        blocks = [block for same_size in cached.values() for block in same_size]
+        try:
+            if blocks:
+                self._drain()
+        except BaseException:
+            with self.lock:
+                for block in blocks:
+                    self._cached[block.size].append(block)
+            raise
+        with self.lock:
+            self._blocks.difference_update(blocks)
+            self.reserved -= sum(block.size for block in blocks)

@@ -1,0 +1,89 @@
+// Convolution, fast. conv_direct loads two numbers for each multiplication. Here a thread keeps
+// a tile of FILTERS x PIXELS sums in registers, so that each number it loads is used many times.
+//
+// Output (r, c) has the position r * pitch + c, and tap t reads x at position + offsets[t].
+// Positions with c >= out_w are computed like the others, and dropped at the end.
+//
+// Set for each device: THREADS in a block, LANES, FILTERS, PIXELS, and STAGED, the number of
+// taps whose weights a block brings into shared memory at a time (0 where a cache does that).
+#include "lanes.cuh"
+
+__device__ __forceinline__ void accumulate(
+    Lanes (&sums)[FILTERS][PIXELS], const float* (&pixels)[PIXELS],
+    const float* weights, const int* offsets, int taps) {
+#pragma unroll 2
+  for (int t = 0; t < taps; t++) {
+    Lanes values[PIXELS];
+#pragma unroll
+    for (int p = 0; p < PIXELS; p++) values[p] = *(const Lanes*)(pixels[p] + offsets[t]);
+#pragma unroll
+    for (int f = 0; f < FILTERS; f++) {
+#pragma unroll
+      for (int p = 0; p < PIXELS; p++) sums[f][p] += weights[t * FILTERS + f] * values[p];
+    }
+  }
+}
+
+// Writes those lanes that fall within a row of `width`, the first of them at `column`.
+__device__ __forceinline__ void store(float* __restrict__ row, int column, int width, Lanes sum) {
+  const float* lanes = (const float*)&sum;
+#if LANES > 1
+#pragma clang loop vectorize_width(LANES) interleave_count(1) unroll(disable)
+#endif
+  for (int lane = 0; lane < LANES; lane++) {
+    if ((unsigned)(column + lane) < width) (row + column)[lane] = lanes[lane];
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) conv_tiled(
+    const float* __restrict__ x, const float* __restrict__ w, const int* __restrict__ offsets,
+    float* __restrict__ y, int image_size, int filters, int taps, int pitch, int span,
+    int out_h, int out_w) {
+  const unsigned tile_size = THREADS * PIXELS * LANES;
+  const unsigned tiles = (span - 1) / tile_size + 1, groups = (filters - 1) / FILTERS + 1;
+  const int group = blockIdx.x % groups;
+  const int tile = blockIdx.x / groups % tiles;
+  const int image = blockIdx.x / groups / tiles;
+  const unsigned first = tile * tile_size + threadIdx.x * LANES;
+  const unsigned last = span - LANES;  // a vector that would start later is moved back to here
+  x += image * image_size;
+  w += group * taps * FILTERS;
+
+  const float* pixels[PIXELS];
+#pragma unroll
+  for (int p = 0; p < PIXELS; p++) pixels[p] = x + min(first + p * THREADS * LANES, last);
+
+  Lanes sums[FILTERS][PIXELS] = {};
+#if STAGED
+  __shared__ __align__(16) float staged_weights[STAGED * FILTERS];
+  __shared__ int staged_offsets[STAGED];
+  for (int done = 0, count; done < taps; done += count) {
+    count = min(STAGED, taps - done);
+    for (int i = threadIdx.x; i < count * FILTERS; i += THREADS) {
+      staged_weights[i] = w[done * FILTERS + i];
+    }
+    for (int i = threadIdx.x; i < count; i += THREADS) staged_offsets[i] = offsets[done + i];
+    __syncthreads();  // all is written before any thread reads
+    accumulate(sums, pixels, staged_weights, staged_offsets, count);
+    __syncthreads();  // all is read before any thread writes again
+  }
+#else
+  accumulate(sums, pixels, w, offsets, taps);
+#endif
+
+  y += (image * filters + group * FILTERS) * out_h * out_w;
+#pragma unroll
+  for (int p = 0; p < PIXELS; p++) {
+    if (first + p * THREADS * LANES >= span) continue;
+    const unsigned position = min(first + p * THREADS * LANES, last);
+    // A vector may reach into the following rows.
+    int row = position / pitch, column = position % pitch;
+    for (; column > -LANES && row < out_h; row++, column -= pitch) {
+#pragma unroll
+      for (int f = 0; f < FILTERS; f++) {
+        if (f >= filters - group * FILTERS) continue;
+        store(y + (f * out_h + row) * out_w, column, out_w, sums[f][p]);
+      }
+    }
+  }
+}

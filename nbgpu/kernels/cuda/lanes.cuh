@@ -1,0 +1,7 @@
+// LANES neighbouring floats. On a GPU that is one float, and neighbouring threads take the
+// neighbours. A CPU core has no such threads, and uses a vector register.
+#if LANES == 1
+typedef float Lanes;
+#else
+typedef float Lanes __attribute__((vector_size(4 * LANES), aligned(4)));
+#endif

@@ -1,0 +1,86 @@
+"""The work of one call. Whatever can fail (checks, memory, compiling) precedes the first launch."""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nbgpu.errors import UsageError
+from nbgpu.kernels.device import Array, Device, Launcher, Shape
+from nbgpu.kernels.errors import out_of_memory
+from nbgpu.kernels.program import Program
+
+MAX_INT = 2**31 - 1  # also the most blocks along a grid's x
+
+
+def ceil_div(count: int, group: int) -> int:
+    return -(-count // group)
+
+
+def launcher(device: Device, program: Program) -> Launcher:
+    """Return the compiled program, compiling it at first use."""
+    if device not in program.launchers:
+        program.launchers[device] = device.compile(program)
+    return program.launchers[device]  # type: ignore[no-any-return]
+
+
+class Plan:
+    def __init__(self, device: Device) -> None:
+        self.device, self.tuning = device, device.tuning
+        self._steps: list[Callable[[], object]] = []
+
+    def empty(self, shape: Shape, dtype: DTypeLike = np.float32) -> Array:
+        dtype = np.dtype(dtype)
+        # An empty array's other axes still enter its strides.
+        size = math.prod(filter(None, shape)) * dtype.itemsize
+        if size > sys.maxsize // 2:
+            raise out_of_memory(min(size, 2**100), "any device")
+        return self.device.empty(shape, dtype)
+
+    def zeros(self, shape: Shape, dtype: DTypeLike = np.float32) -> Array:
+        array = self.empty(shape, dtype)
+        self.then(self.device.clear, array)
+        return array
+
+    def contiguous(self, array: Array) -> Array:
+        if array.flags.c_contiguous:
+            return array
+        copy = self.empty(array.shape, array.dtype)
+        self.then(self.device.copy, copy, array)
+        return copy
+
+    def then(self, step: Callable[..., object], *arguments: Any) -> None:
+        self._steps.append(partial(step, *arguments))
+
+    def launch(
+        self, program: Program, grid: int | Shape, block: int | Shape, *arguments: Any
+    ) -> None:
+        grid, block = (part if isinstance(part, tuple) else (part,) for part in (grid, block))
+        if grid[0] > MAX_INT:
+            raise UsageError(f"{program.name} would need {grid[0]} blocks. Split the work.")
+        assert program.signature is not None
+        exact = [
+            value if parameter.pointer else parameter.scalar(value)
+            for parameter, value in zip(program.signature.parameters, arguments, strict=True)
+        ]
+        if all(grid):
+            self.then(launcher(self.device, program), grid, block, exact)
+
+    def launch_each(self, program: Program, count: int, *arguments: Any) -> None:
+        """Launch a thread for each of `count` elements."""
+        threads = self.tuning.threads
+        self.launch(program, ceil_div(count, threads), threads, *arguments)
+
+    def launch_rows(self, program: Program, count: int, *arguments: Any) -> None:
+        """Launch a line of threads for each of `count` rows."""
+        block = self.tuning.row_block
+        self.launch(program, ceil_div(count, block[1]), block, *arguments)
+
+    def run(self) -> None:
+        steps, self._steps = self._steps, []
+        for step in steps:
+            step()
