@@ -25,6 +25,7 @@ int64_t ready_time(CUstream stream) {
 }
 
 int64_t enqueue(CUstream stream, int64_t duration) {
+  if (stream->capture) return now();  // the work goes into the graph
   CUcontext context = stream->context;
   bool blocking = !(stream->flags & CU_STREAM_NON_BLOCKING);
   int64_t after_legacy = blocking ? context->legacy.tail : 0;
@@ -50,6 +51,7 @@ CUresult cuStreamCreate(CUstream* out, unsigned flags) {
 CUresult cuStreamDestroy(CUstream stream) {
   ENTER(true);
   REQUIRE(streams.erase(stream), INVALID_HANDLE);
+  forget_capture(stream);
   delete stream;
   return CUDA_SUCCESS;
 }
@@ -83,11 +85,6 @@ CUresult cuStreamGetDevice(CUstream stream, CUdevice* device) {
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
   ENTER_STREAM(stream, context);
   return give(context, stream->context);
-}
-
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-  ENTER_STREAM(stream, status);
-  return give(status, CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
 // The one entry that is not NVIDIA's; see work.py.
