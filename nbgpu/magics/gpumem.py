@@ -1,20 +1,214 @@
-from IPython.core.magic import line_magic, magics_class
+"""`%gpumem` and `%%gpumem`: their options, and the hint after running out of memory."""
 
+import argparse
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.magic import line_cell_magic, magics_class
+from traitlets import Bool
+
+from nbgpu.errors import UsageError
 from nbgpu.magics.base import Magic
-from nbgpu.magics.parser import Parser, split
+from nbgpu.magics.out_of_memory import ran_out
+from nbgpu.magics.parser import Parser, checked, did_you_mean, split
+from nbgpu.units import parse_duration
 
-PARSER = Parser("%gpumem", usage="%gpumem --once [LABEL]", description="Show memory.", examples="")
-PARSER.add_argument("--once", nargs="*", metavar="LABEL")
-PARSER.add_result_options()
+if TYPE_CHECKING:
+    from nbgpu.magics.gpumem_watch import Watch
+
+_COMMANDS = ("vars", "free", "plot", "stop", "track")
+_SWITCH = ("on", "off")
+_DESCRIPTION = """\
+Show device memory: the GPUs that this kernel is bound to, or else all that it can see,
+or else the host's. With no command it opens a live panel (in a terminal, a table).
+As a cell magic it gives the change and the peak over that cell.
+
+commands:
+  vars            which variables hold device memory, largest first
+  free            return what only the last traceback, the output cache and the
+                  libraries' pools hold; never touches a variable
+  plot            the timeline so far, as a matplotlib figure
+  stop            stop the panel, and leave a picture in its place
+  track on|off    show the change and the peak after every cell"""
+_EXAMPLES = """\
+  %gpumem                      the live panel
+  %gpumem --once after load    one line a device, under a label
+  %gpumem vars                 what is holding my memory?
+  %gpumem free                 get it back after an out-of-memory error
+  %gpumem plot -q -v fig       keep the figure, for fig.savefig("memory.png")
+  %%gpumem -v m                measure this cell; then m.delta and m.peak, in bytes"""
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "%gpumem",
+        usage="%gpumem [--once [LABEL]] [--cluster CLIENT]\n"
+        "       %gpumem vars | free | plot | stop | track on | track off\n"
+        "       %%gpumem [-o] [-v NAME] [-q]",
+        description=_DESCRIPTION,
+        examples=_EXAMPLES,
+        subcommands=_COMMANDS,
+    )
+    add = parser.add_argument
+    add("words", nargs="*", help=argparse.SUPPRESS)
+    add("--once", action="store_true", help="one reading; any other words are its label")
+    add(
+        "--budget",
+        metavar="TIME",
+        type=checked(parse_duration),
+        help="let `vars` search this long, as in 1m",
+    )
+    add("--cluster", metavar="CLIENT", help="show the workers of this Dask client")
+    parser.add_result_options()
+    return parser
+
+
+def _command(typed: argparse.Namespace) -> str | None:
+    """Return the line's command, having checked that the rest of the line suits it."""
+    command, *rest = [None] if typed.once or not typed.words else typed.words
+    if command is not None and command not in _COMMANDS:
+        advice = did_you_mean(command, (*_COMMANDS, "--once"))
+        raise UsageError(f"%gpumem has no command {command!r}. {advice}")
+    if command == "track" and (len(rest) != 1 or rest[0] not in _SWITCH):
+        raise UsageError("Write `%gpumem track on` or `%gpumem track off`.")
+    if command != "track" and rest:
+        raise UsageError(f"`%gpumem {command}` takes no {rest[0]!r}. See `%gpumem?`.")
+    if command and typed.cluster:
+        raise UsageError(f"--cluster goes with the live view and --once, not with `{command}`.")
+    if command != "vars" and typed.budget is not None:
+        raise UsageError("--budget goes with `%gpumem vars` only.")
+    if not typed.once and command in (None, "stop", "track") and (typed.output or typed.variable):
+        raise UsageError("This gives no result for -o or -v. Try `%gpumem --once -o`.")
+    return command
 
 
 @magics_class
 class GpuMemMagic(Magic):
-    parser = PARSER
+    parser = _parser()
 
-    @line_magic
-    def gpumem(self, line: str) -> object:
-        from nbgpu.memory import memory_usage
+    hint = Bool(True, help="After an out-of-memory error, say what holds the memory.").tag(
+        config=True
+    )
 
-        options = self.parse(split(line))
-        return self.deliver(memory_usage(label=" ".join(options.once or ()) or None), options)
+    def attach(self) -> None:
+        super().attach()
+        self._watching: Watch | None = None
+        self.on("post_run_cell", self._after_cell)
+        self.undo.callback(self._close)
+
+    def _watch(self) -> "Watch":
+        from nbgpu.magics.gpumem_watch import Watch
+
+        self._watching = self._watching or Watch(self.shell)
+        return self._watching
+
+    def _close(self) -> None:
+        _stop_cluster_view()
+        if self._watching:
+            self._watching.close()
+
+    def _complete(self, _shell: object, event: Any) -> list[str]:
+        before = event.text_until_cursor.removesuffix(event.symbol).split()
+        if before[-1:] == ["track"] and not event.symbol.startswith("-"):
+            return list(_SWITCH)
+        return super()._complete(_shell, event)
+
+    def _after_cell(self, result: Any) -> None:
+        error = getattr(result, "error_in_exec", None)
+        if error is None or not self.hint:
+            return
+        with suppress(Exception):  # a failing hint must not add an error to the user's own
+            if where := ran_out(error):
+                from IPython.display import display
+
+                from nbgpu.magics.leftovers import roots
+                from nbgpu.memory.shortage import shortage
+
+                display(shortage(roots(self.shell), on_host=where == "host"))
+
+    @line_cell_magic
+    def gpumem(self, line: str, cell: str | None = None) -> Any:
+        __tracebackhide__ = True
+        words = split(line)
+        typed, options = self.parser.parse(words), self.parse(words)
+        if cell is not None:
+            return self._measure(cell, typed, options)
+        command = _command(typed)
+        if command is None:
+            return self._show(" ".join(typed.words) or None, options)
+        if command in ("stop", "track"):
+            said = self._stop() if command == "stop" else self._track(typed.words[1] == "on")
+            return None if options.quiet else print(said)
+        return self.deliver(self._answer(command, options), options)
+
+    gpumem.__doc__ = parser.format_help()
+
+    def _show(self, label: str | None, options: argparse.Namespace) -> object:
+        # A terminal's shell has no kernel, and nothing that could draw a widget.
+        once = options.once or not hasattr(self.shell, "kernel")
+        if options.cluster:
+            client = self.variable(options.cluster)
+            from nbgpu.magics import clustered
+
+            if options.once:
+                return self.deliver(clustered.memory_once(client, label), options)
+            return clustered.memory_live(client)
+        if once:
+            from nbgpu.memory import memory_usage
+
+            return self.deliver(memory_usage(label=label), options)
+        self._watch().show_panel()
+        return None
+
+    def _answer(self, command: str, options: argparse.Namespace) -> object:
+        from nbgpu.magics import leftovers
+        from nbgpu.memory import history, holders, memory_usage
+
+        if command == "vars":
+            budget = holders.BUDGET_S if options.budget is None else options.budget
+            return holders.find_holders(leftovers.roots(self.shell), budget)
+        if command == "free":
+            return leftovers.free_leftovers(self.shell)
+        from nbgpu.views.memory_plot import figure
+
+        return figure(history.HISTORY, [device.uuid for device in memory_usage()])
+
+    def _stop(self) -> str:
+        clustered = _stop_cluster_view()
+        if not (self._watching and self._watching.live):
+            return "Stopped." if clustered else "The panel is not running."
+        self._watching.stop_panel()
+        return "Stopped. The panel's last picture stays in its place."
+
+    def _track(self, on: bool) -> str:
+        self._watch().track(on)
+        return "Each cell now ends with its change and peak." if on else "Tracking is off."
+
+    def _measure(self, source: str, typed: argparse.Namespace, options: argparse.Namespace) -> Any:
+        __tracebackhide__ = True
+        if typed.words or typed.once or typed.cluster or typed.budget is not None:
+            raise UsageError("%%gpumem takes only -o, -v NAME and -q. Put the code below it.")
+        from nbgpu.magics.cell import Cell, without_own_frames
+        from nbgpu.memory import track_memory
+
+        tracker = None
+        try:
+            body = Cell(self.shell, source)
+            with track_memory() as tracker:
+                value = body.run()
+        except BaseException as error:
+            if tracker and not options.quiet:  # the peak matters most when memory ran out
+                with suppress(UsageError):
+                    options.output = False
+                    self.deliver(tracker.result, options)
+            raise without_own_frames(error)  # noqa: B904 (it is the same error)
+        result = self.deliver(tracker.result, options)
+        return result if options.output else value
+
+
+def _stop_cluster_view() -> bool:
+    clustered = sys.modules.get("nbgpu.magics.clustered")
+    if clustered:
+        clustered.stop()
+    return clustered is not None

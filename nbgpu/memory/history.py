@@ -1,5 +1,6 @@
 """Readings over time, in bounded space: older ones are thinned, and their peaks kept."""
 
+import math
 import threading
 from bisect import bisect_left
 from collections import deque
@@ -79,6 +80,7 @@ class Track(NamedTuple):
 
 class History:
     def __init__(self) -> None:
+        self.began = math.inf  # the time of the first sample
         self._lock = threading.Lock()
         self._series: dict[str, Series] = {}
         self._cells: deque[CellRun] = deque(maxlen=_CELLS_KEPT)
@@ -87,6 +89,7 @@ class History:
         with self._lock:
             if source.uuid not in self._series:
                 self._series[source.uuid] = Series(source)
+                self.began = min(self.began, reading.time)
             sample = Sample(reading.time, reading.total, reading.used, reading.own)
             self._series[source.uuid].add(sample)
 
@@ -100,10 +103,14 @@ class History:
             if self._cells and self._cells[-1].end is None:
                 self._cells[-1] = self._cells[-1]._replace(end=now, failed=failed)
 
-    def tracks(self, start: float = 0) -> dict[str, Track]:
+    def samples(self, uuid: str, start: float) -> list[Sample]:
+        with self._lock:
+            return self._series[uuid].since(start) if uuid in self._series else []
+
+    def tracks(self) -> dict[str, Track]:
         with self._lock:
             return {
-                uuid: Track(series.label, series.name, series.since(start))
+                uuid: Track(series.label, series.name, series.since(0))
                 for uuid, series in self._series.items()
             }
 

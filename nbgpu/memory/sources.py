@@ -40,7 +40,7 @@ class Source:
             own = None if self.shares_host else ram.own
             kind = "shared" if self.shares_host else "limited" if ram.limited else "host"
             return Reading(time.time(), ram.total, ram.used, ram.free, own, own is not None, kind)
-        memory = self.probe and self.probe.memory()
+        memory = self.probe.memory() if self.probe else None
         if self.probe is None or memory is None:
             return None
         if previous and previous.used == memory.used:  # listing processes is the costly part

@@ -1,0 +1,69 @@
+"""Gives back the memory that nothing but tracebacks, outputs and caches hold."""
+
+import gc
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from nbgpu import frameworks
+from nbgpu.memory import tracebacks
+from nbgpu.memory.holders import BUDGET_S, TRACEBACK, Roots, walker_for
+from nbgpu.memory.usage import DeviceMemory, MemoryUsage, memory_usage
+from nbgpu.result import Result
+
+
+@dataclass(frozen=True)
+class FreedMemory(Result):
+    _view = "holders"
+
+    returned: int  # bytes that went back to the devices
+    cached: int  # bytes that a pool would not give back, which its library can still reuse
+    usage: MemoryUsage  # afterwards
+    traceback_dropped: bool = False
+    outputs_dropped: int = 0
+
+
+def _returned(before: DeviceMemory, after: DeviceMemory) -> int:
+    """Prefer the pools' books, which other processes and the heap do not move."""
+    pooled = [(device.in_use or 0) + (device.cached or 0) for device in (before, after)]
+    if pooled[0] > pooled[1]:
+        return pooled[0] - pooled[1]
+    return 0 if before.own is None or after.own is None else max(0, before.own - after.own)
+
+
+def _drop_tracebacks(roots: Roots) -> bool:
+    errors = [e for e in roots.leftovers.get(TRACEBACK, ()) if isinstance(e, BaseException)]
+    if errors:
+        # An error that the user kept in a variable is theirs, with all that it holds.
+        theirs = walker_for(roots, BUDGET_S).walk(list(roots.variables.values())).seen
+        tracebacks.clear_frames(errors, spare=theirs)
+    tracebacks.forget_last()
+    return bool(errors)
+
+
+def free(roots: Callable[[], Roots], forget: Callable[[], int] = lambda: 0) -> FreedMemory:
+    """`forget` drops a shell's own references, and returns how many outputs it dropped.
+
+    `roots` is a function because a caller that held them would keep the leftovers alive.
+    """
+    before = {device.uuid: device for device in memory_usage()}
+    traceback_dropped, outputs_dropped = _drop_tracebacks(roots()), forget()
+    gc.collect()
+    for adapter in frameworks.loaded():
+        with suppress(Exception):  # what a broken library keeps shows in the result
+            adapter.release_cache()
+    usage = memory_usage()
+    after = {device.uuid: device for device in usage}
+    # The host drops out of the reading once its pool is empty.
+    gone = {uuid: DeviceMemory(uuid, device.label) for uuid, device in before.items()}
+    returned = sum(_returned(device, (gone | after)[uuid]) for uuid, device in before.items())
+    cached = sum(device.cached or 0 for device in usage)
+    return FreedMemory(returned, cached, usage, traceback_dropped, outputs_dropped)
+
+
+def free_memory() -> FreedMemory:
+    """Drop the last traceback, collect garbage and empty the libraries' caches.
+
+    No variable is touched. In a notebook `%gpumem free` also drops the output cache.
+    """
+    return free(lambda: Roots.of(None))

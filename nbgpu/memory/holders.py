@@ -1,0 +1,165 @@
+"""Which variables hold device memory."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nbgpu import frameworks
+from nbgpu.errors import UsageError
+from nbgpu.frameworks.base import Address, Pool, Storage
+from nbgpu.memory import tracebacks
+from nbgpu.memory.host_arrays import HostArrays
+from nbgpu.memory.look import read_pools
+from nbgpu.memory.usage import DeviceMemory, memory_usage
+from nbgpu.memory.walk import Found, Walker, type_name
+from nbgpu.result import Result
+from nbgpu.units import parse_duration
+
+BUDGET_S = 0.6
+TRACEBACK, OUTPUTS = "the last traceback", "the output cache"
+
+_Block = tuple[str, Hashable]  # device and key
+
+
+@dataclass(frozen=True)
+class Holder:
+    name: str
+    size: int  # bytes, without those that are counted for another holder
+    type: str | None  # the variable's type; None for a leftover
+    devices: tuple[str, ...]  # labels
+    allocations: int
+    shared: int = 0  # further bytes that it holds, which are counted for `shared_with`
+    shared_with: tuple[str, ...] = ()
+
+    @property
+    def leftover(self) -> bool:
+        """Whether this is a traceback or the output cache, which freeing drops."""
+        return self.type is None
+
+
+@dataclass(frozen=True)
+class MemoryHolders(Result):
+    """Holders, largest first. Iterate over it, or index it, to get them."""
+
+    _view = "holders"
+
+    holders: tuple[Holder, ...]
+    cached: int  # bytes that the pools keep for reuse
+    elsewhere: int  # bytes in use that no holder was seen to reach
+    unfinished: tuple[str, ...] = ()  # holders whose search was stopped early
+
+    def __iter__(self) -> Iterator[Holder]:
+        return iter(self.holders)
+
+    def __len__(self) -> int:
+        return len(self.holders)
+
+    def __getitem__(self, index: int) -> Holder:
+        return self.holders[index]
+
+    @property
+    def total(self) -> int:
+        return sum(holder.size for holder in self.holders)
+
+    @property
+    def freeable(self) -> int:
+        """The most that freeing can return: leftovers and caches."""
+        return self.cached + sum(holder.size for holder in self.holders if holder.leftover)
+
+
+@dataclass(frozen=True)
+class Roots:
+    """Where a search starts, and what it must not enter."""
+
+    variables: Mapping[str, object]
+    leftovers: Mapping[str, Sequence[object]] = field(default_factory=dict)
+    opaque: Collection[object] = ()
+
+    @classmethod
+    def of(cls, namespace: Mapping[str, object] | None) -> "Roots":
+        namespace = vars(sys.modules["__main__"]) if namespace is None else namespace
+        if not isinstance(namespace, Mapping):
+            raise UsageError(f"Expected a mapping such as globals(), not {type_name(namespace)}.")
+        return cls(dict(namespace), {TRACEBACK: tracebacks.last_errors()}, [namespace])
+
+
+class _Ledger:
+    """Counts each allocation once, for the first holder that asks."""
+
+    def __init__(self, storages: Sequence[tuple[Storage, str]], labels: Mapping[str, str]):
+        self._labels = labels
+        self._block_of: dict[_Block, _Block] = {}
+        self._sizes: dict[_Block, int] = {}
+        self._owners: dict[_Block, str] = {}
+        self._libraries: defaultdict[_Block, set[str]] = defaultdict(set)
+        spans = sorted(
+            (s.device, s.key, -s.size) for s, _ in storages if isinstance(s.key, Address)
+        )
+        block, end = ("", 0), 0
+        for device, address, negated in spans:
+            if device != block[0] or address >= end:
+                block, end = (device, address), 0
+            end = max(end, address - negated)
+            self._block_of[device, address], self._sizes[block] = block, end - block[1]
+        for storage, library in storages:
+            key = storage.device, storage.key
+            self._sizes.setdefault(self._block_of.setdefault(key, key), storage.size)
+            self._libraries[self._block_of[key]].add(library)
+
+    def charge(self, name: str, kind: str | None, found: Found) -> Holder:
+        blocks = {self._block_of[s.device, s.key] for s, _ in found.storages}
+        blocks = {block for block in blocks if block[0] in self._labels}
+        sizes: Counter[str] = Counter()
+        for block in blocks:
+            sizes[self._owners.setdefault(block, name)] += self._sizes[block]
+        own = sizes.pop(name, 0)
+        devices = tuple(sorted({self._labels[device] for device, _ in blocks}))
+        others = tuple(other for other, _ in sizes.most_common())
+        return Holder(name, own, kind, devices, len(blocks), sizes.total(), others)
+
+    def unexplained(self, pool: Pool) -> int:
+        blocks = [b for b, libraries in self._libraries.items() if pool.framework in libraries]
+        # Pools round an allocation up, by less than this.
+        counted = sum(self._sizes[block] + 512 for block in blocks if block[0] == pool.device)
+        return max(0, pool.in_use - counted)
+
+
+def walker_for(roots: Roots, budget: float) -> Walker:
+    return Walker([*frameworks.loaded(), HostArrays()], roots.opaque, budget)
+
+
+def find_holders(
+    roots: Roots, budget: float = BUDGET_S, devices: Sequence[DeviceMemory] | None = None
+) -> MemoryHolders:
+    """Count what lies on `devices`, which default to those of `memory_usage`."""
+    devices = memory_usage().devices if devices is None else devices
+    walker = walker_for(roots, budget)
+    # An array's own name says more than that of a container which holds it too.
+    variables = sorted(roots.variables.items(), key=lambda item: not walker.adapter_for(item[1]))
+    searches: list[tuple[str, str | None, Found]] = [
+        (str(name), type_name(value), walker.walk([value])) for name, value in variables
+    ]
+    searches += [(name, None, walker.walk(held)) for name, held in roots.leftovers.items()]
+
+    labels = {device.uuid: device.label for device in devices}
+    ledger = _Ledger([entry for *_, found in searches for entry in found.storages], labels)
+    charged = [ledger.charge(*search) for search in searches if search[2].storages]
+    holders = [holder for holder in charged if holder.size or (holder.shared and holder.type)]
+    return MemoryHolders(
+        tuple(sorted(holders, key=lambda holder: (-holder.size, -holder.shared))),
+        cached=sum(device.cached or 0 for device in devices),
+        elsewhere=sum(ledger.unexplained(pool) for pool in read_pools() if pool.device in labels),
+        unfinished=tuple(name for name, _, found in searches if not found.complete),
+    )
+
+
+def memory_holders(
+    namespace: Mapping[str, object] | None = None, *, budget: str | float = BUDGET_S
+) -> MemoryHolders:
+    """Return the variables that hold device memory, looking inside containers and objects.
+
+    `namespace` defaults to the main module's variables. The search stops after `budget`
+    seconds, and the result then names what it left unfinished.
+    """
+    return find_holders(Roots.of(namespace), parse_duration(budget))

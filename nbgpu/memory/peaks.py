@@ -1,0 +1,39 @@
+"""What can truthfully be said about a peak, from each allocator's evidence."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbgpu.frameworks.base import PeakWatch, Pool
+
+
+class Span(NamedTuple):
+    """Bytes over a stretch of time. Unless `exact`, the peak is a lower bound."""
+
+    start: int
+    end: int
+    peak: int
+    exact: bool
+
+
+def pool_span(before: Pool | None, after: Pool, watch: PeakWatch | None, polled: int) -> Span:
+    start = before.in_use if before else 0
+    least = max(start, after.in_use, polled)
+    if watch is not None:
+        watched = watch.peaks.get(after.device, 0)
+        return Span(start, after.in_use, max(least, watched), watch.exact)
+    if after.peak is None:
+        return Span(start, after.in_use, least, exact=False)
+    mark = before.peak or 0 if before else 0
+    if after.peak == mark:  # a record from earlier, which hides anything lower
+        return Span(start, after.in_use, least, exact=least >= mark)
+    # A record that fell was reset by the user, who may have wiped a higher one with it.
+    return Span(start, after.in_use, max(least, after.peak), exact=after.peak > mark)
+
+
+def combine(spans: Sequence[Span]) -> Span:
+    """Add up the pools of one device. Their peaks need not coincide, so they do not add."""
+    start, end = sum(span.start for span in spans), sum(span.end for span in spans)
+    moved = [span for span in spans if not span.start == span.end == span.peak]
+    still = start - sum(span.start for span in moved)
+    peak = max(start, end, *(still + span.peak for span in moved))
+    return Span(start, end, peak, len(moved) <= 1 and all(span.exact for span in spans))

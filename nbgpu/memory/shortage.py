@@ -1,0 +1,28 @@
+"""The facts that help after an out-of-memory error."""
+
+from dataclasses import dataclass
+
+from nbgpu.frameworks.base import CPU
+from nbgpu.memory.holders import MemoryHolders, Roots, find_holders
+from nbgpu.memory.look import look
+from nbgpu.memory.sources import HOST
+from nbgpu.memory.usage import DeviceMemory, measure, memory_usage
+from nbgpu.result import Result
+
+
+@dataclass(frozen=True)
+class Shortage(Result):
+    _view = "holders"
+
+    devices: tuple[DeviceMemory, ...]
+    holders: MemoryHolders
+
+
+def shortage(roots: Roots, *, on_host: bool) -> Shortage:
+    seen = look()
+    gpus = [] if on_host else [device for device in memory_usage() if device.uuid != CPU]
+    # With no context anywhere, making one is what failed, on CUDA's first device.
+    involved = seen.contexts or (seen.visible or ())[:1]
+    devices = tuple([gpu for gpu in gpus if gpu.uuid in involved] or gpus)
+    devices = devices or measure([HOST], seen)
+    return Shortage(devices, find_holders(roots, devices=devices))

@@ -1,0 +1,1 @@
+"""The live panel, from stock ipywidgets. Only `widgets` and `tabs` import those."""

@@ -1,0 +1,130 @@
+"""The Devices, Variables and Timings tabs."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+
+from nbgpu import binding
+from nbgpu.errors import NbgpuError
+from nbgpu.hardware import claim
+from nbgpu.memory import FreedMemory, MemoryHolders
+from nbgpu.memory.worker import Worker
+from nbgpu.views.devices import short_name, table_html
+from nbgpu.views.holders import holders_html
+from nbgpu.views.markup import block, muted, plain, prose
+
+Act = Callable[[Callable[[], None]], None]  # runs an action, once no cell is running
+
+_SURVEY_S = 5.0
+_SURVEY_PATIENCE_S = 0.2
+_BEST = ("Best free GPU", "auto")
+
+
+def styled(widget: Any, css_class: str) -> Any:
+    widget.add_class(css_class)
+    return widget
+
+
+def _sentences(text: object) -> str:
+    return block(*map(prose, str(text).splitlines()))
+
+
+def attempt(action: Callable[[], str]) -> str:
+    """Return the action's HTML or its error's, since what a callback raises shows in no cell."""
+    try:
+        return action()
+    except Exception as error:
+        text = str(error) if isinstance(error, NbgpuError) else f"{type(error).__name__}: {error}"
+        return f'<div class="ng-warning">{_sentences(text)}</div>'
+
+
+def _button(label: str, tooltip: str, act: Act, action: Callable[[], str], message: Any) -> Any:
+    button = widgets.Button(description=label, tooltip=tooltip)
+    button.on_click(lambda _: act(lambda: setattr(message, "value", attempt(action))))
+    return button
+
+
+class DevicesTab:
+    def __init__(self, act: Act) -> None:
+        self._table, message = widgets.HTML(), styled(widgets.HTML(), "ng-message")
+        self._choice = widgets.Dropdown(options=[_BEST])
+        bind = _button("Bind", "Run %gpu with this device", act, self._bind, message)
+        release = _button("Release", "Run %gpu release", act, self._release, message)
+        controls = styled(widgets.HBox([self._choice, bind, release]), "ng-controls")
+        self.widget = widgets.VBox([self._table, controls, message])
+
+        self._html: str = block(muted("Asking the driver…"))
+        self._options = [_BEST]
+        self._asked_at, self._bound = -_SURVEY_S, claim.bound()
+        self._worker = Worker("survey", self._survey)
+        self._worker.request()
+
+    def _bind(self) -> str:
+        return _sentences(binding.bind(self._choice.value))
+
+    def _release(self) -> str:
+        was_bound = claim.bound() is not None
+        binding.release()
+        return _sentences("Released." if was_bound else "This kernel was not bound.")
+
+    def _survey(self) -> None:
+        def read() -> str:
+            survey = binding.survey()
+            usable = [device for device in survey.devices if not device.unusable]
+            named = [(plain(f"GPU {d.label} · {short_name(d)}"), d.label) for d in usable]
+            self._options = [_BEST, *named, ("CPU", "cpu")]
+            return table_html(survey)
+
+        self._html = attempt(read)
+
+    def refresh(self, *, visible: bool, urgent: bool) -> None:
+        """A survey is slow, so it is repeated rarely, and only for someone who looks."""
+        due = urgent or time.monotonic() - self._asked_at > _SURVEY_S
+        if (visible and due) or self._bound != claim.bound():
+            self._asked_at, self._bound = time.monotonic(), claim.bound()
+            self._worker.request()
+            self._worker.wait(_SURVEY_PATIENCE_S)
+        self._table.value = self._html
+        if list(self._choice.options) != (options := self._options):
+            chosen, self._choice.options = self._choice.value, options
+            self._choice.value = chosen if any(chosen == value for _, value in options) else "auto"
+
+    def stop(self) -> None:
+        self._worker.stop()
+
+
+class VariablesTab:
+    _WAITING = block(muted("The variables are searched once no cell is running."))
+
+    def __init__(
+        self, act: Act, holders: Callable[[], MemoryHolders], free: Callable[[], FreedMemory]
+    ) -> None:
+        self._holders = holders
+        self._table, message = widgets.HTML(self._WAITING), styled(widgets.HTML(), "ng-message")
+        tooltip = (
+            "Run %gpumem free: drop the last traceback, the output cache and the pools' caches"
+        )
+        button = _button("Free", tooltip, act, lambda: _sentences(free()), message)
+        aside = widgets.HTML(muted("Never touches a variable."))
+        controls = styled(widgets.HBox([button, aside]), "ng-controls")
+        self.widget = widgets.VBox([self._table, controls, message])
+
+    def refresh(self, *, visible: bool) -> None:
+        """Call this between cells. A search takes too long to run after each one unseen."""
+        found = attempt(lambda: holders_html(self._holders())) if visible else self._WAITING
+        self._table.value = found
+
+
+class TimingsTab:
+    def __init__(self) -> None:
+        self.widget = widgets.HTML(block(muted(prose("Results of `%%gputime` will show here."))))
+
+    def refresh(self) -> None:
+        timing = sys.modules.get("nbgpu.timing")
+        if timing and (timings := timing.history()):
+            from nbgpu.views.timing import history_html
+
+            self.widget.value = attempt(lambda: history_html(timings))
