@@ -47,6 +47,10 @@ class Device(ABC):
         raise NotImplementedError
 
     @abstractmethod
+    def check_torch(self, torch: Any, shape: Shape) -> None:
+        """Raise unless PyTorch can be asked for a float32 result of this shape here."""
+
+    @abstractmethod
     def lend_to_torch(self, torch: Any, *arrays: Array) -> AbstractContextManager[list[Any]]:
         """Yield the arrays as tensors. PyTorch's work in the block keeps the device's order."""
 

@@ -110,8 +110,7 @@ class GpuDevice(Device):
         except (ImportError, OSError, RuntimeError) as error:
             raise DeviceError(f"cuBLAS failed ({_gist(error)}). Try method='tiled'.") from None
 
-    @contextmanager
-    def lend_to_torch(self, torch: Any, *arrays: Array) -> Iterator[list[Any]]:
+    def check_torch(self, torch: Any, shape: Shape) -> None:
         if not torch.cuda.is_available():
             raise UnavailableError(
                 f"method='torch' needs a PyTorch that can use this GPU, and {torch.__version__} "
@@ -122,6 +121,9 @@ class GpuDevice(Device):
                 "method='torch' needs cuDNN, which this PyTorch lacks or has turned off "
                 "(torch.backends.cudnn.enabled). Use method='tiled'."
             )
+
+    @contextmanager
+    def lend_to_torch(self, torch: Any, *arrays: Array) -> Iterator[list[Any]]:
         # On CuPy's stream both libraries' work, and both their pools' reuse, stay in order.
         gpu, handle = self._cupy.cuda.runtime.getDevice(), self._cupy.cuda.get_current_stream().ptr
         stream = (

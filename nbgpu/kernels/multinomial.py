@@ -20,18 +20,18 @@ def check_columns(columns: int) -> None:
 
 def plan_one_hot(plan: Plan, p: Array, row_stride: int, u: Array, out: Array) -> None:
     """The arrays are contiguous. With a `row_stride` of 0, every row shares one `p`."""
-    threads, rows = plan.tuning.tile_threads, plan.tuning.multinomial_rows
+    threads, lanes = plan.tuning.tile_threads, plan.tuning.lanes
     program = shipped(
         "multinomial_from_uniform",
         CHANCE=C_TYPES[p.dtype],
         UNIFORM=C_TYPES[u.dtype],
         COUNT=C_TYPES[out.dtype],
         THREADS=threads,
-        ROWS=rows,
+        LANES=lanes,
         ROW_THREADS=plan.tuning.row_block[0],
     )
     arguments = p, u, out, u.size, out.shape[-1], row_stride
-    plan.launch(program, ceil_div(u.size, rows), threads, *arguments)
+    plan.launch(program, ceil_div(u.size, threads * lanes), threads, *arguments)
 
 
 def multinomial_from_uniform(p: Array, u: Array, dtype: DTypeLike | None = None) -> Array:

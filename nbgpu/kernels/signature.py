@@ -30,7 +30,7 @@ C_TYPES: dict[np.dtype[Any], str] = {
         "double": np.float64,
     }.items()
 }
-_DTYPES = {name: dtype for dtype, name in C_TYPES.items()} | {
+_DTYPES: dict[str, np.dtype[Any]] = {name: dtype for dtype, name in C_TYPES.items()} | {
     "unsigned": np.dtype(np.uint32),
     "long": np.dtype("long"),
     "unsigned long": np.dtype("L"),

@@ -15,7 +15,6 @@ class Tuning:
     staged_taps: int  # weights that a block copies to shared memory at a time, or 0
     sampling_threads: int
     substreams_per_thread: int
-    multinomial_rows: int  # in a block
 
 
 # Chosen by rule of thumb and by the compiler's register counts, not by timing on hardware.
@@ -30,7 +29,6 @@ GPU = Tuning(
     staged_taps=128,
     sampling_threads=64,
     substreams_per_thread=1,
-    multinomial_rows=128,
 )
 
 
@@ -47,6 +45,5 @@ def for_cpu(lanes: int) -> Tuning:
         weight_run=128,
         staged_taps=0,
         sampling_threads=1,
-        substreams_per_thread=512,
-        multinomial_rows=16,
+        substreams_per_thread=1024,
     )

@@ -43,6 +43,7 @@ def _without_tf32(cudnn: Any) -> Iterator[None]:
 
 def _call(plan: Plan, compute: Callable[..., Any], shape: Shape, *arrays: Array) -> Array:
     torch = _import_torch()
+    plan.device.check_torch(torch, shape)
     plan.run()
     with (
         plan.device.lend_to_torch(torch, *arrays) as tensors,

@@ -61,11 +61,9 @@ def forward(plan: Plan, g: Geometry, x: Array, w: Array) -> Array:
         PIXELS=pixels,
         STAGED=tuning.staged_taps,
     )
-    tiles = ceil_div(span, tuning.tile_threads * pixels * tuning.lanes)
-    sizes = x.size // g.batch, g.filters, g.taps, pitch, span, *g.out
-    plan.launch(
-        program, g.batch * tiles * groups, tuning.tile_threads, x, packed, offsets, y, *sizes
-    )
+    tiles = ceil_div(g.batch * ceil_div(span, tuning.lanes), tuning.tile_threads * pixels)
+    sizes = g.batch, x.size // g.batch, g.filters, g.taps, pitch, span, *g.out
+    plan.launch(program, tiles * groups, tuning.tile_threads, x, packed, offsets, y, *sizes)
     return y
 
 

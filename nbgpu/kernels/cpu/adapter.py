@@ -8,14 +8,28 @@ from nbgpu.kernels.cpu.array import CpuArray
 from nbgpu.kernels.cpu.device import CpuDevice
 
 
-class Adapter(Framework):
-    name = "nbgpu.kernels"
+class _Waiter:
+    """The wait, with the `compile_seconds` by which a timing explains a slow first call."""
 
     def __init__(self, device: CpuDevice) -> None:
         self._device = device
 
+    def __call__(self) -> None:
+        self._device.stream.wait()
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._device.compile_seconds
+
+
+class Adapter(Framework):
+    name = "nbgpu.kernels"
+
+    def __init__(self, device: CpuDevice) -> None:
+        self._device, self._waiter = device, _Waiter(device)
+
     def waiter(self) -> Callable[[], None]:
-        return self._device.stream.wait
+        return self._waiter
 
     def pools(self) -> list[Pool]:
         pool = self._device.pool

@@ -33,7 +33,12 @@ def _can_run_code(folder: Path) -> bool:
 @cache
 def _temporary_folder() -> Path:
     path, owner = tempfile.mkdtemp(prefix="nbgpu-kernels-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # not in a forked child
+            shutil.rmtree(path, ignore_errors=True)
+
     return Path(path)
 
 

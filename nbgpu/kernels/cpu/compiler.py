@@ -25,7 +25,13 @@ TARGET = ("-march=native", "-mprefer-vector-width=512") if _X86 else ("-mcpu=nat
 _COMPILE = (
     *("-std=c++20", "-O3", "-g0", "-w", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"),
     *("-fno-rtti", "-fno-threadsafe-statics", "-fno-stack-protector", "-fno-sanitize=undefined"),
-    *("-fno-math-errno", "-fno-strict-aliasing", "-fno-color-diagnostics", "-ferror-limit=5"),
+    *(
+        "-fno-math-errno",
+        "-fomit-frame-pointer",
+        "-fno-strict-aliasing",
+        "-fno-color-diagnostics",
+        "-ferror-limit=5",
+    ),
 )
 # Linux finds the C library's symbols in the process, which saves zig building stubs for seconds.
 _LINK = ("-shared", "-s", *(["-nostdlib"] if sys.platform == "linux" else ["-pthread"]))
@@ -112,6 +118,7 @@ def build_kernel(program: Program, reverse: bool) -> ctypes.CDLL:
     prelude = "".join(map(_read, ("launch.h", "cuda.h", "run_blocks.h")))
     flags = [
         "-nostdinc",  # NVRTC has no standard headers either
+        *("-mllvm", "-inline-threshold=10000"),  # as on a GPU, nearly every call is inlined
         f"-ffp-contract={'off' if program.exact else 'fast'}",
         f"-DNBGPU_BARRIERS={int(source != program.source)}",
         f"-DNBGPU_REVERSE={int(reverse)}",

@@ -6,6 +6,7 @@ import math
 import os
 import struct
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -46,6 +47,7 @@ class CpuDevice(Device):
         self.stream = Stream()
         self.pool = Pool(self.stream.drain)
         self.tuning = tuning.for_cpu(self.stream.lanes)
+        self.compile_seconds = 0.0
         # Exit neither waits for the queue nor unmaps memory that the workers are still using.
         atexit.register(ctypes.pythonapi.Py_IncRef, ctypes.py_object(self))
         self._busy_at_fork = False
@@ -98,13 +100,19 @@ class CpuDevice(Device):
     def compile(self, program: Program) -> Launcher:
         if program.signature and len(program.signature.parameters) > MAX_ARGUMENTS:
             raise UsageError(f"On the CPU a kernel has at most {MAX_ARGUMENTS} parameters.")
+        start = time.perf_counter()
         library = compiler.build_kernel(program, self.reverse_threads)
+        self.compile_seconds += time.perf_counter() - start
         kernel = self.stream.add_kernel(program.name, library) if program.signature else 0
 
         def launch(grid: Shape, block: Shape, arguments: Sequence[Any]) -> None:
             self.stream.submit(kernel, grid, block, [_as_bytes(each) for each in arguments])
 
         return launch
+
+    def check_torch(self, torch: Any, shape: Shape) -> None:
+        # PyTorch would not notice a lack of memory, and be killed. The block serves the result.
+        self.empty(shape, np.dtype(np.float32))
 
     @contextmanager
     def lend_to_torch(self, torch: Any, *arrays: CpuArray) -> Iterator[list[Any]]:

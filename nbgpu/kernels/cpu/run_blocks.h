@@ -110,9 +110,8 @@ template <class = void> struct coroutine_handle {
 };
 }  // namespace std
 
-#define NBGPU_ENTRY(...)                                                                        \
-  NBGPU_EXPORT __attribute__((flatten)) void nbgpu_run(const nbgpu::Launch& launch,             \
-                                                       nbgpu::Count first, nbgpu::Count end) {  \
-    constexpr auto kernel = &::__VA_ARGS__;                                                     \
-    nbgpu::run_blocks<kernel>(launch, first, end, kernel, nbgpu::indices(kernel));              \
+#define NBGPU_ENTRY(...)                                                                            \
+  NBGPU_EXPORT void nbgpu_run(const nbgpu::Launch& launch, nbgpu::Count first, nbgpu::Count end) { \
+    constexpr auto kernel = &::__VA_ARGS__;                                                         \
+    nbgpu::run_blocks<kernel>(launch, first, end, kernel, nbgpu::indices(kernel));                  \
   }

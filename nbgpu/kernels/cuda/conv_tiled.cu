@@ -35,23 +35,26 @@ __device__ __forceinline__ void store(float* __restrict__ row, int column, int w
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) conv_tiled(
+extern "C" __global__ void __launch_bounds__(THREADS, 4) conv_tiled(
     const float* __restrict__ x, const float* __restrict__ w, const int* __restrict__ offsets,
-    float* __restrict__ y, int image_size, int filters, int taps, int pitch, int span,
+    float* __restrict__ y, int batch, int image_size, int filters, int taps, int pitch, int span,
     int out_h, int out_w) {
-  const unsigned tile_size = THREADS * PIXELS * LANES;
-  const unsigned tiles = (span - 1) / tile_size + 1, groups = (filters - 1) / FILTERS + 1;
-  const int group = blockIdx.x % groups;
-  const int tile = blockIdx.x / groups % tiles;
-  const int image = blockIdx.x / groups / tiles;
-  const unsigned first = tile * tile_size + threadIdx.x * LANES;
-  const unsigned last = span - LANES;  // a vector that would start later is moved back to here
-  x += image * image_size;
+  const unsigned groups = (filters - 1) / FILTERS + 1, group = blockIdx.x % groups;
   w += group * taps * FILTERS;
 
+  // An image's positions are cut into vectors, and tiles run on from one image into the next.
+  // The last vector is moved back to end with the image, and threads with no work repeat it.
+  const unsigned vectors = (span - 1) / LANES + 1;
+  const unsigned first = blockIdx.x / groups * (PIXELS * THREADS) + threadIdx.x;
+  unsigned images[PIXELS], positions[PIXELS];
   const float* pixels[PIXELS];
 #pragma unroll
-  for (int p = 0; p < PIXELS; p++) pixels[p] = x + min(first + p * THREADS * LANES, last);
+  for (int p = 0; p < PIXELS; p++) {
+    const unsigned vector = min(first + p * THREADS, batch * vectors - 1);
+    images[p] = vector / vectors;
+    positions[p] = min(vector % vectors * LANES, (unsigned)span - LANES);
+    pixels[p] = x + images[p] * image_size + positions[p];
+  }
 
   Lanes sums[FILTERS][PIXELS] = {};
 #if STAGED
@@ -71,18 +74,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) conv_tiled(
   accumulate(sums, pixels, w, offsets, taps);
 #endif
 
-  y += (image * filters + group * FILTERS) * out_h * out_w;
 #pragma unroll
   for (int p = 0; p < PIXELS; p++) {
-    if (first + p * THREADS * LANES >= span) continue;
-    const unsigned position = min(first + p * THREADS * LANES, last);
+    if (first + p * THREADS >= batch * vectors) continue;
+    float* planes = y + (images[p] * filters + group * FILTERS) * out_h * out_w;
     // A vector may reach into the following rows.
-    int row = position / pitch, column = position % pitch;
+    int row = positions[p] / pitch, column = positions[p] % pitch;
     for (; column > -LANES && row < out_h; row++, column -= pitch) {
 #pragma unroll
       for (int f = 0; f < FILTERS; f++) {
-        if (f >= filters - group * FILTERS) continue;
-        store(y + (f * out_h + row) * out_w, column, out_w, sums[f][p]);
+        if (group * FILTERS + f >= filters) continue;
+        store(planes + (f * out_h + row) * out_w, column, out_w, sums[f][p]);
       }
     }
   }

@@ -5,7 +5,7 @@
 // of their sums for sum_parts to add up. Set for each device: those three, THREADS and LANES.
 #include "lanes.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) conv_tiled_grad_weight(
+extern "C" __global__ void __launch_bounds__(THREADS, 4) conv_tiled_grad_weight(
     const float* __restrict__ dy, const float* __restrict__ x, const int* __restrict__ offsets,
     float* __restrict__ parts, int batch, int image_size, int plane_size, int filters, int taps,
     int vectors) {

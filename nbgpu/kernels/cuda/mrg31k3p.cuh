@@ -42,13 +42,13 @@ __device__ __forceinline__ void draw_each(
   const int first = (blockIdx.x * blockDim.x + threadIdx.x) * RUN;
   const int mine = min(RUN, substreams - first);
   if (mine <= 0) return;
-  unsigned words[6][RUN];
+  __align__(64) unsigned words[6][RUN];
 #pragma unroll
   for (int w = 0; w < 6; w++) {
     for (int k = 0; k < mine; k++) words[w][k] = state[w * substreams + first + k];
   }
   for (long long start = first; start < size; start += substreams) {
-    const int count = min((long long)mine, size - start);
+    const int count = RUN == 1 ? 1 : min((long long)mine, size - start);
     for (int k = 0; k < count; k++) {
       Substream s = {words[0][k], words[1][k], words[2][k], words[3][k], words[4][k], words[5][k]};
       draw(s, start + k);

@@ -1,44 +1,45 @@
 // One draw a row: a 1 in the first column whose cumulative chance exceeds u, and 0 elsewhere.
 //
-// A block of THREADS takes ROWS rows. Each thread first finds the column for its own rows. Then
-// lines of ROW_THREADS write the rows, as memory is fastest when neighbours write neighbours.
-constexpr int MINE = ROWS / THREADS;
+// Each of a block's THREADS first finds the column for LANES rows: one, on a GPU. Then lines of
+// ROW_THREADS write the rows, as memory is fastest when neighbouring threads write neighbours.
+constexpr int ROWS = THREADS * LANES;
+
+#if LANES > 1
+#include "scan_in_vectors.cuh"
+#endif
 
 extern "C" __global__ void multinomial_from_uniform(
     const CHANCE* __restrict__ p, const UNIFORM* __restrict__ u, COUNT* __restrict__ out,
     long long rows, int columns, int row_stride) {
   const long long first = (long long)blockIdx.x * ROWS;
-  const int count = min(rows - first, (long long)ROWS);
-  __shared__ int picks[ROWS];
+  const int count = min(rows - first, (long long)ROWS), mine = threadIdx.x * LANES;
+  p += first * row_stride, u += first, out += first * columns;
 
-  // Rows past the end repeat the last one, which keeps the loop over columns free of branches.
-  const CHANCE* chances[MINE];
-  UNIFORM threshold[MINE];
-  CHANCE sum[MINE] = {};
-  int passed[MINE] = {};
-  for (int r = 0; r < MINE; r++) {
-    const long long row = first + min((int)threadIdx.x * MINE + r, count - 1);
-    chances[r] = p + row * row_stride;
-    threshold[r] = u[row] < 0 ? 0 : u[row];
-  }
-  for (int k = 0; k < columns; k++) {
-    for (int r = 0; r < MINE; r++) {
-      sum[r] += chances[r][k] > 0 ? chances[r][k] : 0;
-      passed[r] += !(sum[r] > threshold[r]);
+  CHANCE sums[LANES] = {};
+  int passed[LANES] = {};  // columns whose cumulative chance does not exceed u
+  int done = 0;
+#if LANES > 1
+  if (count == ROWS) done = scan_in_vectors(p, u, out, columns, row_stride, sums, passed);
+#endif
+  __shared__ int picks[ROWS];
+  for (int r = 0; r < LANES && mine + r < count; r++) {
+    const CHANCE* chances = p + (long long)(mine + r) * row_stride;
+    const UNIFORM threshold = u[mine + r] < 0 ? 0 : u[mine + r];
+    for (int k = done; k < columns; k++) {
+      sums[r] += chances[k] > 0 ? chances[k] : 0;
+      passed[r] += !(sums[r] > threshold);
     }
-  }
-  for (int r = 0; r < MINE; r++) {
     // If rounding left the total at or below u, take the last column with any chance.
     int pick = min(passed[r], columns - 1);
-    while (pick >= 0 && !(chances[r][pick] > 0)) pick--;
-    picks[threadIdx.x * MINE + r] = pick;
+    while (pick >= 0 && !(chances[pick] > 0)) pick--;
+    picks[mine + r] = pick;
   }
 #if THREADS > 1
   __syncthreads();
 #endif
 
   for (int r = threadIdx.x / ROW_THREADS; r < count; r += THREADS / ROW_THREADS) {
-    COUNT* row = out + (first + r) * columns;
+    COUNT* row = out + (long long)r * columns;
     const int pick = picks[r];
     for (int k = threadIdx.x % ROW_THREADS; k < columns; k += ROW_THREADS) row[k] = k == pick;
   }

@@ -1,0 +1,108 @@
+"""The devices that the numeric tests run on.
+
+Besides the CPU as it ships, the CPU also runs the GPU's launch plan, with each block's threads
+in both orders, and the plan of a processor with narrower vectors.
+"""
+
+import ctypes
+import functools
+import math
+import mmap
+
+import numpy as np
+import pytest
+
+from nbgpu.kernels import selection, tuning
+from nbgpu.kernels.cpu.array import CpuArray
+from nbgpu.kernels.cpu.device import CpuDevice
+from nbgpu.kernels.gpu import GpuDevice
+
+
+class StrictDevice(CpuDevice):
+    """New arrays hold NaNs and end at a forbidden page, so that no stray access goes unseen."""
+
+    def __init__(self, plan=None, reverse_threads=False):
+        super().__init__()
+        self.tuning = plan or self.tuning
+        self.has_blas = plan is tuning.GPU
+        self.reverse_threads = reverse_threads
+        self.launched = []
+
+    def empty(self, shape, dtype):
+        size = math.prod(shape) * dtype.itemsize
+        room = size + -size % mmap.PAGESIZE
+        allocation = self.pool.allocate(room)
+        block = allocation.block
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.address + room), 1, 0) == 0
+        self.stream.wait()
+        ctypes.memset(block.address, 0xFF, room)
+        view = np.ndarray(shape, dtype, block.memory, room - size)
+        return CpuArray(self, allocation, view, block.address + room - size)
+
+    def compile(self, program):
+        launch = super().compile(program)
+
+        def recorded(grid, block, arguments):
+            self.launched.append(program.name)
+            launch(grid, block, arguments)
+
+        return recorded
+
+    def matmul(self, left, right, out):
+        np.matmul(left._finished(), right._finished(), out=out._finished())
+
+
+DEVICES = {
+    "cpu": StrictDevice,
+    "narrow-cpu": lambda: StrictDevice(tuning.for_cpu(4)),
+    "gpu-plan": lambda: StrictDevice(tuning.GPU),
+    "gpu-plan-reversed": lambda: StrictDevice(tuning.GPU, reverse_threads=True),
+    "gpu": GpuDevice,
+}
+_REAL_GPU = pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.needs("cupy")])
+
+
+@functools.cache
+def _device(name):
+    return DEVICES[name]()
+
+
+@pytest.fixture
+def use(monkeypatch):
+    """use("gpu-plan") makes that the device of nbgpu.kernels, and returns it."""
+    pytest.importorskip("ziglang")
+
+    def select(name):
+        monkeypatch.setattr(selection, "current", lambda: _device(name))
+        return _device(name)
+
+    return select
+
+
+@pytest.fixture(params=["cpu", "narrow-cpu", "gpu-plan", "gpu-plan-reversed", _REAL_GPU])
+def device(request, use):
+    return use(request.param)
+
+
+@pytest.fixture(params=["cpu", _REAL_GPU])
+def shipped_device(request, use):
+    """For tests that no launch plan can affect."""
+    return use(request.param)
+
+
+@pytest.fixture
+def cpu(use):
+    return use("cpu")
+
+
+@pytest.fixture
+def refused(cpu):
+    """refused(error, pattern, call) checks the error, and that the call launched nothing."""
+
+    def check(error, pattern, call):
+        before = len(cpu.launched)
+        with pytest.raises(error, match=pattern):
+            call()
+        assert cpu.launched[before:] == []
+
+    return check
