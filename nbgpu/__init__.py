@@ -1,26 +1,75 @@
-"""Pick a free GPU, watch its memory and time cells truthfully: `%load_ext nbgpu`."""
+"""Pick a free GPU, watch its memory and time cells truthfully: `%load_ext nbgpu`.
+
+The names in `__all__`, and those of `nbgpu.kernels`, are public. All other modules are internal.
+"""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from nbgpu.errors import (
+    BindingError,
+    DeviceError,
+    DriverError,
+    NbgpuError,
+    NbgpuWarning,
+    NoFreeGpuError,
+    UnavailableError,
+    UsageError,
+)
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "errors": "NbgpuError UsageError DriverError BindingError NoFreeGpuError DeviceError "
-    "UnavailableError NbgpuWarning",
-    "binding": "list_devices bind release system_info Device Binding SystemInfo",
-    "memory": "memory_usage track_memory memory_holders free_memory memory_history",
-    "timing": "synchronize timer benchmark Timing",
-}
-_MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
-__all__ = list(_MODULE_OF)
+if TYPE_CHECKING:
+    from nbgpu.binding import Binding, Device, bind, list_devices, release
+    from nbgpu.binding.info import SystemInfo, system_info
+    from nbgpu.memory import free_memory, memory_history, memory_holders, memory_usage, track_memory
+    from nbgpu.timing import Timing, benchmark, synchronize, timer
+else:
 
-
-def __getattr__(name: str) -> Any:
-    # Imported at first use, to keep `%load_ext nbgpu` light.
-    if name not in _MODULE_OF:
+    def __getattr__(name: str) -> Any:
+        # Each job is imported at first use, to keep `%load_ext nbgpu` light.
+        for job, names in _JOBS.items():
+            if name in names:
+                return getattr(import_module(f"nbgpu.{job}"), name)
         raise AttributeError(f"module 'nbgpu' has no attribute {name!r}")
-    return getattr(import_module(f"nbgpu.{_MODULE_OF[name]}"), name)
+
+
+_JOBS = {
+    "binding": ("Binding", "Device", "bind", "list_devices", "release"),
+    "binding.info": ("SystemInfo", "system_info"),
+    "memory": ("free_memory", "memory_history", "memory_holders", "memory_usage", "track_memory"),
+    "timing": ("Timing", "benchmark", "synchronize", "timer"),
+}
+__all__ = [
+    "Binding",
+    "BindingError",
+    "Device",
+    "DeviceError",
+    "DriverError",
+    "NbgpuError",
+    "NbgpuWarning",
+    "NoFreeGpuError",
+    "SystemInfo",
+    "Timing",
+    "UnavailableError",
+    "UsageError",
+    "benchmark",
+    "bind",
+    "free_memory",
+    "list_devices",
+    "memory_history",
+    "memory_holders",
+    "memory_usage",
+    "release",
+    "synchronize",
+    "system_info",
+    "timer",
+    "track_memory",
+]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -3,7 +3,6 @@
 from nbgpu.binding.binder import bind
 from nbgpu.binding.binding import Binding
 from nbgpu.binding.device import Device
-from nbgpu.binding.info import SystemInfo, system_info
 from nbgpu.binding.inventory import Survey, list_devices, survey
 from nbgpu.binding.state import release
 
@@ -11,10 +10,8 @@ __all__ = [
     "Binding",
     "Device",
     "Survey",
-    "SystemInfo",
     "bind",
     "list_devices",
     "release",
     "survey",
-    "system_info",
 ]

@@ -1,8 +1,7 @@
 """From a request to a binding."""
 
-import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from nbgpu.binding import environment, inventory, late, leases, mask, state
@@ -10,14 +9,13 @@ from nbgpu.binding.acquire import acquire
 from nbgpu.binding.binding import Binding
 from nbgpu.binding.device import Device
 from nbgpu.binding.request import Request, Target, make_request
-from nbgpu.errors import BindingError, NbgpuWarning, NoFreeGpuError
+from nbgpu.binding.waiting import OnWait, until_free
+from nbgpu.errors import BindingError, NbgpuWarning
 from nbgpu.frameworks import caps
 from nbgpu.hardware import claim, cuda, offer
-from nbgpu.units import format_duration
 
 Visible = tuple[str, ...] | None  # the UUIDs that CUDA sees, or None before it starts
 
-_POLL_S = 0.5
 _was_hidden = False  # whether `%gpu cpu` has ever hidden the GPUs from this process
 
 
@@ -110,23 +108,12 @@ def _attempt(request: Request) -> Binding:
         leases.keep_only(claim.bound() or ())
 
 
-def fulfil(request: Request, on_wait: Callable[[float, str], None] | None = None) -> Binding:
-    """Bind, waiting if asked to. `on_wait` gets the seconds waited and what is in the way."""
-    start = time.monotonic()
-    while True:
-        try:
-            with state.lock:
-                return _attempt(request)
-        except NoFreeGpuError as shortage:
-            waited, reasons = time.monotonic() - start, str(shortage).partition("\n")[0]
-            if not request.wait:
-                raise
-            if waited >= request.wait:
-                gave_up = f"Gave up after {format_duration(request.wait)}. {shortage}"
-                raise NoFreeGpuError(gave_up) from None
-        if on_wait:
-            on_wait(waited, reasons)
-        time.sleep(min(_POLL_S, request.wait - waited))
+def fulfil(request: Request, on_wait: OnWait | None = None) -> Binding:
+    def attempt() -> Binding:
+        with state.lock:
+            return _attempt(request)
+
+    return until_free(attempt, request.wait, on_wait)
 
 
 def bind(

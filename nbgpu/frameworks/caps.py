@@ -4,7 +4,6 @@ Libraries that have not started yet, here or in a child process, are capped thro
 variables; those that have started are capped through their own calls.
 """
 
-import importlib.metadata
 import importlib.util
 import re
 import sys
@@ -37,6 +36,8 @@ def _installed(module: str) -> bool:
 
 
 def _torch_version() -> tuple[int, ...]:
+    import importlib.metadata  # slow to import, and needed only with a limit
+
     try:
         return tuple(map(int, re.findall(r"\d+", importlib.metadata.version("torch"))[:2]))
     except importlib.metadata.PackageNotFoundError:

@@ -107,17 +107,12 @@ class GpuMagic(Magic):
         target = " ".join(options.target)
         command = target.lower()
         self._check(command, PARSER.parse(words))
-        result: object
         if options.cluster:
-            from nbgpu.magics import clustered
-
-            client = self.variable(options.cluster)
-            result = clustered.gpu(client, command, self._binding_options(options))
-        elif command == "release":
-            return self._release(options.quiet)
-        else:
-            result = self._run(command, target, options)
-        return self.deliver(result, options)
+            return self.deliver(self._run_on_cluster(command, options), options)
+        if command == "release":
+            self._release(options.quiet)
+            return None
+        return self.deliver(self._run(command, target, options), options)
 
     gpu.__doc__ = PARSER.format_help()
 
@@ -148,7 +143,9 @@ class GpuMagic(Magic):
         if not command:
             return binding.survey(ask_cuda=True)
         if command == "info":
-            return binding.system_info()
+            from nbgpu.binding.info import system_info
+
+            return system_info()
         if command == "doctor":
             from nbgpu.doctor import examine
 
@@ -156,6 +153,22 @@ class GpuMagic(Magic):
         request = make_request(target, **self._binding_options(options))
         with _wait_progress() as report:
             return fulfil(request, None if options.quiet else report)
+
+    def _run_on_cluster(self, command: str, options: argparse.Namespace) -> object:
+        from nbgpu import cluster
+        from nbgpu.binding.request import make_request
+
+        if command not in ("", "auto", "release") or options.switch:
+            raise UsageError(
+                "`--cluster` goes with `%gpu`, `%gpu auto` and `%gpu release`, "
+                "and not with `--switch`."
+            )
+        client = self.variable(options.cluster)
+        if command != "auto":
+            return cluster.release(client) if command else cluster.survey(client)
+        request = make_request(command, **self._binding_options(options))
+        with _wait_progress() as report:
+            return cluster.bind(client, request, None if options.quiet else report)
 
     @staticmethod
     def _release(quiet: bool) -> None:

@@ -12,7 +12,6 @@ from nbgpu.views.markup import Html, escape, muted, plain
 
 _HEADER = ("GPU", "Name", "Memory", "Used", "Load", "Temp", "State", "Who")
 _NUMERIC = (3, 4, 5)
-_BAR_CELLS = 10
 _MOST_LISTED = 3
 _STATE_COLOURS = {"mine": markup.BLUE, "free": markup.GREEN, "busy": markup.ORANGE}
 _NO_GPU = "This machine has no NVIDIA GPU."
@@ -79,8 +78,8 @@ def _figures(device: Device) -> tuple[str, str, str]:
 
 
 def _text_row(device: Device) -> tuple[str, ...]:
-    filled = round(_BAR_CELLS * _fraction(device, device.memory_used))
-    bar = "" if device.memory_used is None else ("█" * filled).ljust(_BAR_CELLS, "░")
+    used = device.memory_used
+    bar = "" if used is None else markup.text_bar(_fraction(device, used))
     who = "; ".join(_who(device))
     return device.label, short_name(device), bar, *_figures(device), _state(device), who
 
@@ -90,15 +89,13 @@ def _html_row(device: Device) -> tuple[str, ...]:
     others = _fraction(device, device.memory_used) - own
     bar = markup.bar([(own, markup.BLUE), (others, markup.GREY)], width="70px")
     state = _state(device)
-    colour = _STATE_COLOURS.get(state, markup.FAINT)
-    weight = "600" if device.mine else "inherit"
-    style = f"border-left:4px solid {colour};padding-left:6px;font-weight:{weight}"
+    shown = Html("<b>mine</b>") if device.mine else state
     return (
         Html(f"<b>{escape(device.label)}</b>"),
         short_name(device),
         "" if device.memory_used is None else bar,
         *_figures(device),
-        Html(f'<span style="{style}">{state}</span>'),
+        markup.badge(shown, _STATE_COLOURS.get(state, markup.FAINT)),
         Html("<br>".join(map(escape, _who(device)))),
     )
 

@@ -36,6 +36,13 @@ def muted(text: object) -> Html:
     return Html(f'<span style="{MUTED}">{escape(text)}</span>')
 
 
+def badge(text: str, colour: str) -> Html:
+    """Return a word with a stripe of colour, which only repeats what the word says."""
+    return Html(
+        f'<span style="border-left:4px solid {colour};padding-left:6px">{escape(text)}</span>'
+    )
+
+
 def block(*lines: str) -> Html:
     """Return lines, escaped unless they are Html, as one quiet paragraph."""
     rows = "".join(f"<div>{escape(line)}</div>" for line in lines if line)
@@ -51,6 +58,10 @@ def bar(parts: Iterable[tuple[float, str]], width: str = "90px") -> Html:
     )
     style = f"display:inline-flex;width:{width};height:9px;border-radius:2px;overflow:hidden"
     return Html(f'<span style="{style};background:{FAINT}">{segments}</span>')
+
+
+def text_bar(fraction: float, cells: int = 10) -> str:
+    return ("█" * round(cells * min(fraction, 1))).ljust(cells, "░")
 
 
 def text_table(rows: Sequence[Sequence[object]], right: Collection[int] = ()) -> str:

@@ -75,7 +75,7 @@ def test_torch_is_available_makes_it_too_late(on):
 def test_a_count_cached_as_by_old_torch_is_forgotten(on):
     k = on("server8")
     k.run(
-        "import functools, torch\ntorch.cuda.device_count = functools.cache(torch.cuda.device_count)"
+        "import functools, torch.cuda as c, torch\nc.device_count = functools.cache(c.device_count)"
     )
     assert k.value("torch.cuda.device_count()") == 8
     k.run("%gpu auto")

@@ -1,0 +1,82 @@
+"""Calling a function on each worker, so that a silent or failing one costs only its own answer."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from distributed import Client
+
+from nbgpu.errors import NbgpuError, UsageError
+
+PATIENCE_S = 5.0  # for a sign of life
+_LIMIT_S = 60.0  # for an answer from a worker that is alive
+_PING_EVERY_S = 2.0
+
+
+class SilentWorkerError(NbgpuError):
+    """A worker is dead, stopped or cut off."""
+
+
+def addresses(client: Any) -> list[str]:
+    """Return the client's workers, having checked that it is a client that can be used."""
+    if not isinstance(client, Client):
+        raise UsageError(
+            f"`--cluster` needs a dask.distributed Client, not a {type(client).__name__}."
+        )
+    if client.asynchronous or client.status != "running":
+        raise UsageError("`--cluster` needs a running Client, made without asynchronous=True.")
+    try:
+        return sorted(client.nthreads(callback_timeout=_LIMIT_S))
+    except (OSError, asyncio.TimeoutError):
+        raise SilentWorkerError("The Dask scheduler does not answer. Make a new Client.") from None
+
+
+async def _run(client: Any, address: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    answers = await client.run(function, *arguments, workers=[address], asynchronous=True)
+    return answers[address]
+
+
+async def _watch(client: Any, address: str, call: "asyncio.Future[Any]", endless: bool) -> Any:
+    deadline = time.monotonic() + _LIMIT_S
+    try:
+        while not (await asyncio.wait([call], timeout=_PING_EVERY_S))[0]:
+            await asyncio.wait_for(_run(client, address, time.time), PATIENCE_S)
+            if not endless and time.monotonic() > deadline:
+                raise asyncio.TimeoutError
+        return call.result()
+    except (OSError, asyncio.TimeoutError):
+        return SilentWorkerError("it does not answer")
+    except Exception as error:
+        return error
+    finally:
+        call.cancel()
+
+
+def ask(
+    client: Any,
+    workers: Iterable[str],
+    function: Callable[..., Any],
+    *arguments: Any,
+    endless: bool = False,
+    on_answer: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    """Return {address: the result, or the exception}. `endless` waits while a worker is alive."""
+
+    async def one(address: str) -> tuple[str, Any]:
+        call = asyncio.ensure_future(_run(client, address, function, *arguments))
+        answer = await _watch(client, address, call, endless)
+        if on_answer:
+            on_answer(address)
+        return address, answer
+
+    async def everyone() -> dict[str, Any]:
+        return dict(await asyncio.gather(*map(one, workers)))
+
+    return dict(client.sync(everyone))
+
+
+def explain(error: Exception) -> str:
+    if "No module named 'nbgpu" in str(error):  # Dask may have wrapped the ImportError
+        return "nbgpu is not installed there"
+    return str(error) if isinstance(error, NbgpuError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,71 @@
+"""`--cluster` for `%gpumem` and `%%gputime`."""
+
+import contextvars
+import threading
+import time
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+
+from nbgpu import cluster, quiet
+from nbgpu.cluster.values import ClusterMemory, ClusterTiming
+from nbgpu.magics.cell import Cell
+from nbgpu.views import markup
+
+_REFRESH_S = 2.0
+
+_stopped = threading.Event()
+_thread: threading.Thread | None = None
+
+
+def time_cell(client: Any, cell: Cell) -> tuple[ClusterTiming, Any]:
+    return cluster.time_call(client, cell.run)
+
+
+def memory_once(client: Any, label: str | None = None) -> ClusterMemory:
+    return ClusterMemory(cluster.survey(client).workers, label)
+
+
+def _refresh(client: Any, widget: Any, stopped: threading.Event) -> None:
+    table, stamp = markup.Html(widget.value), time.strftime("%X")
+    while not stopped.wait(_REFRESH_S) and client.status == "running":
+        with quiet.background_turn() as allowed:
+            if not allowed:
+                continue
+            try:
+                table, stamp = markup.Html(memory_once(client)._repr_html_()), time.strftime("%X")
+                status = f"Live, read at {stamp}"
+            except Exception as error:  # a thread's traceback would land in whichever cell runs
+                status = f"Stale since {stamp}: {error}"
+            widget.value = markup.block(table, markup.muted(status))
+    widget.value = markup.block(table, markup.muted(f"Stopped, read at {stamp}"))
+
+
+def memory_live(client: Any) -> None:
+    """Show a table that refreshes itself, in place of any earlier one."""
+    global _stopped, _thread
+    first = memory_once(client)
+    if getattr(get_ipython(), "kernel", None) is None:
+        display(first)
+        return
+    import ipywidgets
+
+    stop()
+    widget = ipywidgets.HTML(first._repr_html_())
+    view = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
+    still = {"text/plain": str(first), "text/html": widget.value}  # for viewers without widgets
+    display(still | {"application/vnd.jupyter.widget-view+json": view}, raw=True)
+    _stopped = threading.Event()
+    # ipykernel 7.0 can send from a thread only in a copy of the cell's context.
+    arguments = _refresh, client, widget, _stopped
+    _thread = threading.Thread(
+        target=contextvars.copy_context().run, args=arguments, name="nbgpu-cluster", daemon=True
+    )
+    _thread.start()
+
+
+def stop() -> None:
+    _stopped.set()
+    if _thread:
+        _thread.join(_REFRESH_S)

@@ -1,0 +1,126 @@
+import signal
+import time
+
+import pytest
+
+pytestmark = pytest.mark.needs("distributed")
+
+NO_NBGPU = "sys.modules['nbgpu'] = None"
+DASK_CUDA = """
+from distributed import WorkerPlugin
+plugins = [type("CPUAffinity", (WorkerPlugin,), {"__module__": "dask_cuda.plugins"})()]
+"""
+MASKS = "on_each(lambda: __import__('os').environ.get('CUDA_VISIBLE_DEVICES'))"
+
+
+def uuids(*machines):
+    return sorted(gpu["uuid"] for machine in machines for gpu in machine.spec["devices"])
+
+
+def test_each_worker_gets_its_own_gpu_also_late_and_restarted(dask, host):
+    east, west = host(2), host(2)
+    first, *_ = dask.add(e0=east, e1=east, w0=west)
+    for _ in range(2):
+        assert dask.run("%gpu auto --cluster client").text.count("A100") == 3
+    dask.add(w1=west)
+    first.kill()
+    dask.run("while len(client.nthreads()) > 3: time.sleep(0.05)")
+    dask.add(e0=east)
+    offered = dask.value("on_each(cuda_uuids)")
+    assert sorted(offered["e0"] + offered["e1"]) == uuids(east)
+    assert sorted(offered["w0"] + offered["w1"]) == uuids(west)
+
+    dask.add(extra=west)
+    assert dask.value("on_each(cuda_uuids)")["extra"] is None
+    assert "No GPU is free" in dask.run("%gpu --cluster client").text
+
+    dask.run("%gpumem --once --cluster client -v memory")
+    assert sorted(dask.value("[device.uuid for _, device in memory.devices]")) == uuids(east, west)
+    assert dask.run("%gpu release --cluster client").text.count("not bound") == 5
+    assert set(dask.value(MASKS).values()) == {None}
+
+
+def test_too_few_gpus_leaves_nothing_bound(dask, host):
+    east = host(1)
+    dask.add(e0=east, e1=east, w0=host(1))
+    message = dask.fail("%gpu auto --cluster client").traceback
+    assert "1 of 3 workers could not be bound, so nothing has changed" in message
+    assert "Gave up after 1 s" in dask.fail("%gpu auto --wait 1s --cluster client").traceback
+    assert set(dask.value(MASKS).values()) == {None}
+    dask.run("%gpu auto --share --cluster client")
+    dask.fail("%gpu auto -n 2 --cluster client")
+    assert set(dask.value(MASKS).values()) == {"0"}
+
+
+def test_odd_workers_cost_one_row_each(dask, host):
+    east = host(4)
+    _, stopped = dask.add(good=east, stopped=east)
+    dask.add(DASK_CUDA, placed=east)
+    dask.add(NO_NBGPU, bare=east)
+    dask.run("job = lambda: client.submit(time.sleep, 0.1, workers='good')")
+    stopped.send_signal(signal.SIGSTOP)
+    for cell in (
+        "%gpu auto --cluster client",
+        "%gpumem --once --cluster client",
+        "%%gputime --cluster client\nf = job()",
+    ):
+        text = dask.run(cell).text
+        assert "good" in text
+        assert text.count("it does not answer") == text.count("nbgpu is not installed there") == 1
+    stopped.kill()
+    dask.run("while len(client.nthreads()) > 3: time.sleep(0.05)")
+    dask.add(NO_NBGPU, late_and_bare=east)
+    masks = dask.value(MASKS)
+    assert masks.pop("good").isdigit()
+    assert masks == {"placed": None, "bare": None, "late_and_bare": None}
+
+
+def test_timing_waits_for_futures_and_devices_and_names_the_slowest(dask, host):
+    dask.add(quick=host(1), slow=host(1))
+    dask.run("%gpu auto --cluster client\nclient.run(queue, 1)")
+    dask.run("earlier = client.submit(time.sleep, 3)")
+    reply = dask.run("""
+        %%gputime --cluster client -v t --name job
+        a = client.submit(time.sleep, 0.2, workers="quick")
+        b = client.submit(queue, 1000, workers="slow")
+    """)
+    total, returned, backlog = dask.value("t.total, t.returned, t.backlog")
+    assert returned < 1 <= total < 2.5 and backlog > 1.5
+    assert dask.value("[(w.name, w.tasks) for w in t.workers]") == [("slow", 1), ("quick", 1)]
+    assert "the slowest was worker slow" in reply.text and "<table" in reply.html
+    assert "job" in dask.run("%gputime --compare").text
+
+    failing = "%%gputime --cluster client\nc = client.submit(divmod, 1, 0)"
+    assert dask.fail(failing).error_name == "ZeroDivisionError"
+    stuck = "%%gputime --cluster client\nd = client.submit(abs, 1, workers='nobody')"
+    assert "No total: no live worker is running 1 of its" in dask.run(stuck).text
+
+
+def test_the_live_table_follows_the_cluster_until_stopped(dask, host):
+    east = host(1)
+    dask.add(e0=east)
+    dask.run("%gpumem --cluster client")
+    (bundle,) = dask.run("%gpumem --cluster client\nimport ipywidgets, threading").displays
+    threads = "[t.name for t in threading.enumerate()].count('nbgpu-cluster')"
+    assert dask.value(threads) == 1
+    model = bundle["application/vnd.jupyter.widget-view+json"]["model_id"]
+    shown = f"ipywidgets.widget_serialization['from_json']('IPY_MODEL_{model}', None).value"
+    east.update(0, other_used_mib=12 << 10)
+    deadline = time.monotonic() + 60
+    while "12.0 GiB" not in dask.value(shown):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    dask.run("%gpumem stop")
+    assert dask.value(threads) == 0 and "Stopped" in dask.value(shown)
+
+
+def test_what_is_not_a_usable_cluster_is_refused(dask):
+    dask.run("threads = Client(LocalCluster(n_workers=1, processes=False, **loopback))")
+    for line, cause in {
+        "%gpu auto --cluster nothing": "no variable called 'nothing'",
+        "%gpu auto --cluster time": "needs a dask.distributed Client",
+        "%gpu 0 --cluster client": "goes with",
+        "%gpu auto --cluster threads": "processes=True",
+        "threads.close()\n%gpu --cluster threads": "running Client",
+    }.items():
+        assert cause in dask.fail(line).traceback
