@@ -1,0 +1,3 @@
+from nbgpu.cli import main
+
+raise SystemExit(main())
