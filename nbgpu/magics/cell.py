@@ -4,17 +4,18 @@
 """
 
 import ast
+import dis
 import inspect
 import io
-import symtable
 import tokenize
 from collections.abc import Callable
 from functools import partial
-from types import CodeType
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple, cast
 
 from nbgpu.errors import UsageError
 
+_BINDINGS = ("STORE_NAME", "STORE_GLOBAL", "DELETE_NAME", "DELETE_GLOBAL")
 _AWAIT = (
     "This magic cannot run top-level `await`, so nothing has run. Put the code in a block "
     "instead: `with nbgpu.timer() as t:` or `with nbgpu.track_memory() as m:`."
@@ -40,6 +41,14 @@ def _lines_above(source: str, typed: str) -> int:
     return whole.count("\n", 0, whole.rfind(code))
 
 
+def _text(node: ast.stmt, python: str, typed: list[str]) -> str:
+    """Return a statement on one line, and a nested magic as it was typed."""
+    text = ast.get_source_segment(python, node) or ""
+    if "get_ipython()." in text:
+        text = "\n".join(typed[node.lineno - 1 : node.end_lineno]) or text
+    return " ".join(line.strip() for line in text.splitlines())
+
+
 class Cell:
     """Making one raises SyntaxError or UsageError if the source cannot run.
 
@@ -55,27 +64,21 @@ class Cell:
         padding = "\n" * _lines_above(source, inputs[-1] if inputs else "")
         self.python: str = padding + shell.transform_cell(source).lstrip("\n")
         self._filename = shell.compile.cache(self.python, len(inputs) - 1)
-        self._tree = shell.transform_ast(shell.compile.ast_parse(self.python, self._filename))
+        nodes = shell.transform_ast(shell.compile.ast_parse(self.python, self._filename)).body
 
-        nodes = self._tree.body
         silent = _ends_in_semicolon(self.python) or shell.ast_node_interactivity == "none"
-        self.statements = [
-            Statement(
-                node.lineno,
-                self._text(node, padding + source.strip()),
-                self._compile(shell, node, gives_value=node is nodes[-1] and not silent),
-            )
-            for node in nodes
+        self._codes = [self._compile(shell, n, n is nodes[-1] and not silent) for n in nodes]
+        self._runs = [self._runner(code) for code in self._codes]
+        self._nodes, self._typed = nodes, (padding + source.strip()).splitlines()
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [
+            Statement(node.lineno, _text(node, self.python, self._typed), run)
+            for node, run in zip(self._nodes, self._runs, strict=True)
         ]
-        self._runs = [statement.run for statement in self.statements]
 
-    def _text(self, node: ast.stmt, typed: str) -> str:
-        text = ast.get_source_segment(self.python, node) or ""
-        if text.startswith("get_ipython()."):  # show a nested magic as it was typed
-            text = "".join(typed.splitlines()[node.lineno - 1 : node.lineno]) or text
-        return " ".join(line.strip() for line in text.splitlines())
-
-    def _compile(self, shell: Any, node: ast.stmt, gives_value: bool) -> Callable[[], Any]:
+    def _compile(self, shell: Any, node: ast.stmt, gives_value: bool) -> CodeType:
         with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
             if gives_value and isinstance(node, ast.Expr):
                 code = shell.compile(ast.Expression(node.value), self._filename, "eval")
@@ -83,9 +86,13 @@ class Cell:
                 code = shell.compile(ast.Module([node], []), self._filename, "exec")
         if code.co_flags & inspect.CO_COROUTINE:
             raise UsageError(_AWAIT)
-        return partial(self.evaluate, code) if self._nests(code) else self._bound(code)
+        return cast(CodeType, code)
 
-    def _bound(self, code: CodeType) -> Callable[[], Any]:
+    def _runner(self, code: CodeType) -> Callable[[], Any]:
+        if self._locals is self._globals:
+            return FunctionType(code, self._globals)  # what eval makes anew on every call
+        if self._nests(code):
+            return partial(self.evaluate, code)
         return partial(eval, code, self._globals, self._locals)
 
     def _nests(self, code: CodeType) -> bool:
@@ -109,8 +116,8 @@ class Cell:
     @property
     def assigned(self) -> set[str]:
         """The names that the cell binds or deletes at its top level."""
-        table = symtable.symtable(self.python, self._filename, "exec")
-        return {s.get_name() for s in table.get_symbols() if s.is_assigned() or s.is_imported()}
+        steps = (step for code in self._codes for step in dis.get_instructions(code))
+        return {step.argval for step in steps if step.opname in _BINDINGS}
 
     def checkpoint(self) -> Callable[[], None]:
         """Return a function that gives the names which the cell rebinds their present values."""

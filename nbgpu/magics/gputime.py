@@ -16,7 +16,7 @@ _EXAMPLES = """\
   %gputime y = x @ x                     the same for one statement
   %gputime -r 20 -v t x @ x              median and IQR of 20 samples, stored in t
   %%gputime --lines                      which statement pays for which
-  %gputime -r 9 --bytes 2*x.nbytes x + 1   with the rate in GB/s
+  %gputime --bytes 2*x.nbytes x + 1      with the rate in GB/s
   %gputime -r 9 --name fft convolve(x)   keep it under a name, and then:
   %gputime --compare direct fft          table and plot, against the first"""
 
@@ -70,6 +70,17 @@ class GpuTimeMagic(Magic):
     def attach(self) -> None:
         super().attach()
         self.undo.callback(_end_helper_threads)
+
+    def _complete(self, _shell: object, event: Any) -> list[str]:
+        if event.symbol.startswith("-"):
+            return self.parser.options
+        if "--compare" in event.line.split():
+            from nbgpu.timing import log
+
+            return list(log.named())
+        # IPython offers no variables after an option.
+        hidden = self.shell.user_ns_hidden
+        return [name for name in self.shell.user_ns if name not in hidden and name[:1] != "_"]
 
     def _options(self, words: list[str]) -> argparse.Namespace:
         """Parse the words. Site defaults give way to a mode that cannot use them."""

@@ -63,24 +63,23 @@ def _measure(magic: Magic, options: argparse.Namespace, wanted: Options, cell: C
 def time(magic: Magic, options: argparse.Namespace, cell: Cell) -> Any:
     wanted = Options(cold=options.cold, events=options.events, name=options.name)
     counts = _count("--bytes", options.bytes, cell), _count("--flops", options.flops, cell)
+    timing: Timing
     if options.cluster:
+        client = magic.variable(options.cluster)
         from nbgpu.magics import clustered
 
-        result, value = clustered.time_cell(magic.variable(options.cluster), cell)
-        evidence = None
+        (timing, value), evidence = clustered.time_cell(client, cell), None
     else:
-        result, evidence, value = _measure(magic, options, wanted, cell)
+        timing, evidence, value = _measure(magic, options, wanted, cell)
 
+    lines = filter(None, map(str.strip, cell.source.splitlines()))
+    timing = replace(timing, name=options.name, source=plain(" ↵ ".join(lines), _SOURCE_LENGTH))
     try:
-        if isinstance(result, Timing):
-            source = plain(" ".join(cell.source.split()), _SOURCE_LENGTH)
-            result = replace(result, name=options.name, source=source)
-            result = replace(result, bytes=counts[0](), flops=counts[1]())
+        timing = replace(timing, bytes=counts[0](), flops=counts[1]())
     finally:  # a count that fails after the run must not cost the timing
-        result = annotate(result, evidence) if evidence else result
-        if isinstance(result, Timing):
-            log.remember(result)
-        returned = magic.deliver(result, options)
+        timing = annotate(timing, evidence) if evidence else timing
+        log.remember(timing)
+        returned = magic.deliver(timing, options)
     return returned if options.output else value
 
 

@@ -181,7 +181,7 @@ def _not_applied(timing: Timing, seen: Evidence) -> str | None:
     reasons = {"`--cold`": seen.why_not_cold, "`--events`": seen.why_no_events}
     by_reason = {why: [o for o in reasons if reasons[o] == why] for why in reasons.values() if why}
     sentences = [f"{' and '.join(names)} did nothing: {why}." for why, names in by_reason.items()]
-    return " ".join([*sentences, "The total holds without."]) if sentences else None
+    return " ".join([*sentences, "The rest of the timing holds."]) if sentences else None
 
 
 RULES: dict[str, Callable[[Timing, Evidence], str | None]] = {

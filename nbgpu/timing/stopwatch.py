@@ -3,13 +3,14 @@
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import repeat
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from nbgpu import quiet
 from nbgpu.errors import DeviceError
+from nbgpu.frameworks.base import CPU, Framework
 from nbgpu.timing import extras
 from nbgpu.timing.conditions import Conditions, Gauges
 from nbgpu.timing.notes import Evidence
@@ -42,11 +43,20 @@ def _compile_seconds(waited: Waited) -> float:
     return math.fsum(getattr(waiter, "compile_seconds", 0) for waiter in waited.waiters.values())
 
 
+def _framework_words(adapter: Framework, waiter: object) -> str:
+    if hasattr(waiter, "device"):
+        return str(waiter.device)
+    with suppress(Exception):  # a label must not cost the timing
+        if {pool.device for pool in adapter.pools()} == {CPU}:
+            return f"CPU ({adapter.name})"
+    return adapter.name
+
+
 def _device_words(gpus: list[Conditions], waited: Waited) -> str:
     words = [f"{gpu.label} ({gpu.model})" if gpu.model else gpu.label for gpu in gpus]
     if len(gpus) > 1:
         words = [gpu.label for gpu in gpus]
-    words += [getattr(waiter, "device", name) for name, waiter in waited.waiters.items()]
+    words += [_framework_words(*pair) for pair in waited.waiters.items()]
     return ", ".join(words) or "CPU"
 
 
@@ -137,7 +147,7 @@ class Stopwatch:
         evidence = Evidence(
             wait_cost=self.floor,
             gpus=gpus,
-            started=started + [name for name in after.waiters if name not in before.waiters],
+            started=started + [new.name for new in after.waiters if new not in before.waiters],
             compile_seconds=_compile_seconds(after) - self._compiled_before,
             launch_blocking=bool(gpus) and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
             capturing=self._capturing,

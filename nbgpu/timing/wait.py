@@ -1,5 +1,6 @@
 """One wait for everything that is running, and what to say when it goes wrong."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
@@ -31,7 +32,7 @@ class Waited(NamedTuple):
     began: float
     ended: float | None  # None if there was nothing to wait for
     gpus: Sequence[int]  # CUDA ordinals
-    waiters: dict[str, Callable[[], None]]  # by framework
+    waiters: dict[Framework, Callable[[], None]]  # may have `device` and `compile_seconds`
     capturing: bool  # whether an open capture kept the GPUs from being waited for
 
 
@@ -60,36 +61,52 @@ def _interruption(where: str) -> KeyboardInterrupt:
     return interruption
 
 
+def _current_stream(adapter: Framework) -> int | None:
+    if adapter.name == "PyTorch":
+        # Its public query would double the cost of a wait. This is the one that Triton uses.
+        torch = sys.modules["torch"]
+        if torch.cuda.is_initialized() and hasattr(torch._C, "_cuda_getCurrentRawStream"):
+            return int(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
+    return adapter.current_stream()
+
+
 def current_streams(adapters: Sequence[Framework]) -> list[int]:
-    return [stream for adapter in adapters if (stream := adapter.current_stream()) is not None]
+    return [stream for stream in map(_current_stream, adapters) if stream is not None]
 
 
 def wait(where: str) -> Waited:
     """Wait for all devices in use. `where` places the work, for the message if it has failed."""
-    name = ""
+    name, driver, waiters = "", None, {}
     try:
         # Frameworks come first, since their own threads may have yet to hand work to CUDA.
-        adapters, waiters = frameworks.loaded(), {}
+        adapters = frameworks.loaded()
         for adapter in adapters:
             name = adapter.name
             if waiter := adapter.waiter():
-                waiters[name] = waiter
+                waiters[adapter] = waiter
         began, ended = perf_counter(), None
-        for name, waiter in waiters.items():
+        for adapter, waiter in waiters.items():
+            name = adapter.name
             if name in _DEAF_TO_CTRL_C:
                 on_helper_thread(waiter)
             else:
                 waiter()
             ended = perf_counter()
         name, driver = "CUDA", cuda.started()
-        gpus = contexts.wait_for_all(driver, partial(current_streams, adapters)) if driver else []
-        return Waited(began, perf_counter() if gpus else ended, gpus, waiters, capturing=False)
+        if driver is None:
+            return Waited(began, ended, (), waiters, capturing=False)
+        gpus, gpus_ended = contexts.wait_for_all(driver, partial(current_streams, adapters))
+        return Waited(began, gpus_ended or ended, gpus, waiters, capturing=False)
     except contexts.CaptureOpenError:
         return Waited(began, ended, (), waiters, capturing=True)
     except KeyboardInterrupt:
+        if not (driver or waiters):
+            raise
         raise _interruption(where) from None
     except cuda.CudaError as error:
         raise explain(error, where) from None
+    except DeviceError as error:
+        raise DeviceError(f"The device failed {where}.\n{error}") from None
     except Exception as error:
         raise DeviceError(
             f"{name} failed {where}. It reports {type(error).__name__}: {error}\n"

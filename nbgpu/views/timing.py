@@ -1,10 +1,10 @@
 """A timing as a few quiet lines, and the history as a table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nbgpu.result import as_html, as_text
 from nbgpu.timing.notes import FLOOR_FACTOR, SHORTEST_ONE_OFF_S, format_rate
-from nbgpu.timing.values import Line, Timing
+from nbgpu.timing.values import Timing
 from nbgpu.units import format_duration as duration
 from nbgpu.views import markup
 from nbgpu.views.markup import Html, escape, muted, plain, prose
@@ -58,34 +58,30 @@ def _details(timing: Timing) -> list[str]:
     return [" · ".join(line) for line in (parts, extra) if line]
 
 
-def _remark(timing: Timing, index: int) -> str:
-    def gap(line: Line) -> float:
-        """Return what the naive time misses, or 0 if the two times more or less agree."""
+def _remarks(timing: Timing) -> Iterator[str]:
+    """Say of each line whether it leaves work behind, or stalls for what others left."""
+    least = max(FLOOR_FACTOR * timing.floor, SHORTEST_ONE_OFF_S)
+    debtors, debt = [], 0.0
+    for line in timing.lines:
         missed = line.true - line.naive
-        least = max(min(line.true, line.naive), FLOOR_FACTOR * timing.floor, SHORTEST_ONE_OFF_S)
-        return missed if abs(missed) > least else 0
-
-    line = timing.lines[index]
-    if gap(line) > 0:
-        return "queues work"
-    debtors = [earlier for earlier in timing.lines[:index] if gap(earlier) > 0]
-    # A stall longer than all the work queued before it has another cause, such as compiling.
-    if debtors and 0 < -gap(line) < 2 * sum(map(gap, debtors)):
-        return f"pays for line {debtors[-1].number}"
-    return ""
+        if missed > max(line.naive, least):
+            debtors.append(str(line.number))
+            debt += missed
+            yield "queues work"
+        # A stall far longer than the work that was queued has another cause, such as compiling.
+        elif max(least, debt / 10) < -missed < 2 * debt:
+            yield f"pays for line{'s' * (len(debtors) > 1)} {', '.join(debtors)}"
+            debtors, debt = [], 0.0
+        else:
+            yield ""
 
 
 def _line_rows(timing: Timing) -> list[list[str]]:
-    return [["line", "naive", "true", "statement", ""]] + [
-        [
-            str(line.number),
-            duration(line.naive),
-            duration(line.true),
-            plain(line.source, _SOURCE_WIDTH),
-            _remark(timing, index),
-        ]
-        for index, line in enumerate(timing.lines)
-    ]
+    rows = [["line", "naive", "true", "statement", ""]]
+    for line, remark in zip(timing.lines, _remarks(timing), strict=True):
+        times = map(duration, (line.naive, line.true))
+        rows.append([str(line.number), *times, plain(line.source, _SOURCE_WIDTH), remark])
+    return rows
 
 
 _TWO_RUNS = "The cell ran twice: as it is (naive), then with a wait after each statement (true)."
