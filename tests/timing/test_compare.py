@@ -1,0 +1,114 @@
+"""The history, --compare, and how timings are drawn."""
+
+import base64
+import pickle
+from statistics import median
+
+import pytest
+
+from nbgpu.timing.compare import Comparison, within_noise
+from nbgpu.timing.log import LIMIT
+from nbgpu.timing.values import Line, Note, Timing
+from nbgpu.views.timing import history_html
+
+HOSTILE = "<img src=x onerror=alert(1)> $\\frac$ \x1b[31m 卷积"
+
+
+def timing(*samples, name="a", **fields):
+    total = median(samples)
+    samples = samples if len(samples) > 1 else ()
+    fields = {"device": "CPU", "name": name, "samples": samples} | fields
+    return Timing(total=total, returned=total, backlog=0, **fields)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "expected"),
+    [
+        ((1, 2, 3, 4, 5), (2, 3, 4, 5, 6), True),
+        ((1.00,) * 5, (1.01,) * 5, True),
+        ((1, 2, 3, 4, 5), (7, 8, 9, 10, 11), False),
+        ((1,), (2,), None),
+        ((1,), (1.01,), True),
+    ],
+)
+def test_within_noise(one, other, expected):
+    assert within_noise(timing(*one), timing(*other)) is expected
+    assert within_noise(timing(*other), timing(*one)) is expected
+
+
+def test_the_table_gives_speed_ups_against_the_first():
+    base, fast, slow, same = (timing(*[t] * 5) for t in (0.1, 0.025, 0.25, 0.101))
+    rows = str(Comparison((base, fast, slow, same, timing(0.05)))).splitlines()
+    verdicts = ["baseline", "4.00× faster", "2.50× slower", "within noise", "(noise unknown)"]
+    assert all(verdict in row for verdict, row in zip(verdicts, rows[1:6], strict=True))
+    assert "-r 5" in rows[6]
+
+
+def test_text_from_outside_stays_text():
+    from nbgpu.views import comparison_plot
+
+    lines, notes = (Line(1, HOSTILE, 1, 1),), (Note("throttled", HOSTILE),)
+    named = timing(1, name=HOSTILE, device=HOSTILE, lines=lines, notes=notes)
+    comparison = Comparison((named, timing(0), timing(1e-6, 2e-6)))
+    unnamed = timing(0, name=None, source=HOSTILE)
+    for html in (named._repr_html_(), comparison._repr_html_(), history_html([named, unnamed])):
+        assert "<img" not in html and "&lt;img" in html
+    assert "\x1b" not in f"{named}{comparison}"
+    assert comparison_plot.png(comparison).startswith(b"\x89PNG")
+    assert pickle.loads(pickle.dumps(comparison)) == comparison
+
+
+def test_lines_name_who_pays_only_when_the_figures_fit():
+    times = [(0, 0.1), (0, 0.1), (0.5, 0.3), (0.1, 0), (0, 0.01), (0.8, 0)]  # naive, true
+    lines = tuple(Line(number, "f()", *pair) for number, pair in enumerate(times, start=1))
+    rows = str(timing(1, lines=lines)).splitlines()[3:9]
+    remarks = [row.partition("f()")[2].strip() for row in rows]
+    assert remarks == ["queues work", "queues work", "pays for lines 1, 2", "", "queues work", ""]
+
+
+def test_the_history_table_has_the_newest_first():
+    html = history_html([timing(1, name="older"), timing(2, name=None, source="newer()")])
+    assert html.index("newer()") < html.index("older") and "No timings" in history_html([])
+
+
+def test_compare_shows_a_table_and_a_plot_and_leaves_pyplot_alone(kernel):
+    shell = kernel()
+    assert "No timing has a name" in shell.fail("%gputime --compare").traceback
+    shell.run("""
+        import sys, time
+        %gputime -r 5 --name slow time.sleep(0.04)
+        %gputime --name 'very quick' time.sleep(1e-9)
+        %gputime -r 5 --name 'very quick' time.sleep(0.002)
+    """)
+    table, plot = shell.run("%gputime --compare").displays
+    assert "× faster" in table["text/html"] and "1 run" not in table["text/plain"]
+    assert base64.b64decode(plot["image/png"]).startswith(b"\x89PNG")
+    assert not shell.value("'matplotlib.pyplot' in sys.modules")
+
+    shell.run("""
+        import matplotlib.pyplot as plt
+        plt.switch_backend("agg")
+        plt.rcParams["text.usetex"] = True
+        figure, before = plt.figure(), dict(plt.rcParams)
+        %gputime --compare 'very quick' slow -v c
+        untouched = plt.get_fignums() == [figure.number] and dict(plt.rcParams) == before
+    """)
+    assert shell.value("untouched and c.speedups[0] == 1 > c.speedups[1]")
+    assert "Did you mean `slow`?" in shell.fail("%gputime --compare solw").traceback
+    assert "do not go together" in shell.fail("%gputime --compare -r 3").traceback
+    assert shell.run("%gputime -q --compare").displays == []
+
+
+def test_history_is_bounded_and_keeps_names(cpu):
+    cpu.run(f"""
+        with nbgpu.timer(name="block"): pass
+        nbgpu.benchmark(int, budget="1ms", name="call")
+        for i in range({LIMIT}):
+            %gputime -q x = i
+        %gputime -q --name last y = 1
+        with nbgpu.timer(): pass
+        kept = nbgpu.timing.history()
+        %gputime -q -v c --compare block call last
+    """)
+    assert cpu.value("len(kept), kept[0].source, kept[0].name") == (LIMIT, "x = i", None)
+    assert cpu.value("kept[-1].source, kept[-1].name, len(c.timings)") == ("y = 1", "last", 3)
