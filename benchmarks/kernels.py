@@ -8,6 +8,8 @@ and NumPy; on a GPU they are cuDNN (through PyTorch, without TF32), cuBLAS and c
 """
 
 import argparse
+import ctypes
+import platform
 import time
 
 import numpy as np
@@ -35,6 +37,14 @@ SHAPES = {  # images, filters, mode, stride
 LIBRARY = "cuDNN" if DEVICE.on_gpu else "PyTorch"
 BLAS = "im2col, cuBLAS" if DEVICE.on_gpu else "im2col, BLAS"
 SETTLE_S = 0.15  # the peers' idle threads keep the cores busy for a while after a call
+
+
+def keep_freed_memory():
+    """Let the peers reuse memory, as nbgpu's pool does, or they pay page faults at every call."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def race(seconds, *contenders):
@@ -171,6 +181,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"no such part: {', '.join(unknown)}")
+    keep_freed_memory()
     torch.set_num_threads(host.usable_cores())
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
 

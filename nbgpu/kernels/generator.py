@@ -16,7 +16,7 @@ from nbgpu.kernels.plan import MAX_INT, Plan, ceil_div
 from nbgpu.kernels.program import shipped
 from nbgpu.kernels.signature import C_TYPES
 
-MAX_SUBSTREAMS = 2**24
+MAX_SUBSTREAMS = 2**22
 _SUM_TOLERANCE = 1e-4  # of a row of probabilities
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Tuning:
     threads: int  # in a block whose threads each make one element
     row_block: tuple[int, int]  # in a block that walks rows: (threads along a row, rows)
+    band_rows: int  # rows that one line of threads copies for im2col
     tile_threads: int  # in a block whose threads make a tile together
     lanes: int  # floats that one instruction of one thread works on
     output_tile: tuple[int, int]  # sums that a thread keeps in registers: (filters, pixels)
@@ -21,6 +22,7 @@ class Tuning:
 GPU = Tuning(
     threads=256,
     row_block=(32, 8),
+    band_rows=4,
     tile_threads=128,
     lanes=1,
     output_tile=(16, 4),
@@ -37,12 +39,13 @@ def for_cpu(lanes: int) -> Tuning:
     roomy = lanes == 16  # AVX-512 has 32 vector registers, where AVX has 16
     return Tuning(
         threads=256,
-        row_block=(1, 16),
+        row_block=(1, 8),
+        band_rows=16,
         tile_threads=1,
         lanes=lanes,
         output_tile=(8, 3) if roomy else (4, 3),
         weight_tile=(4, 6) if roomy else (3, 3),
-        weight_run=128,
+        weight_run=256,
         staged_taps=0,
         sampling_threads=1,
         substreams_per_thread=1024,

@@ -59,6 +59,8 @@ def test_what_a_cpu_array_cannot_do_is_said(cpu):
             call()
     with pytest.raises(UsageError, match="integers and slices"):
         array[[0, 1]]
+    with pytest.raises(AttributeError, match=r"Use `.get\(\).sum`"):
+        array.sum()
     with pytest.raises(TypeError, match=r"Use `.get\(\)`"):
         np.asarray(array)
 

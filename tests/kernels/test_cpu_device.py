@@ -101,9 +101,9 @@ def test_the_pool_caches_and_gives_back(adapter):
     with adapter.watch_peak() as outer:
         kernels.empty(3 * MIB)
         with adapter.watch_peak() as inner:
-            x = kernels.empty(2 * MIB)
+            kept = kernels.empty(2 * MIB)
     assert (outer.peaks, inner.peaks) == ({CPU: 12 * MIB}, {CPU: 8 * MIB})
-    assert held(adapter) == (8, 20)
+    assert held(adapter) == (kept.nbytes / MIB, 20)
     resident = host.memory().own
     adapter.release_cache()
     assert held(adapter) == (8, 8) and resident - host.memory().own >= 10 * MIB
@@ -143,6 +143,9 @@ def test_the_magics_see_it(kernel):
     notebook.run("%%gputime -v timing\nkernels.spin(0.5)")
     total, returned = notebook.value("timing.total, timing.returned")
     assert total >= 0.5 and returned < 0.25
+    salted = f"__global__ void first() {{}} // {time.time_ns()}"
+    first = notebook.run(f"%%gputime\nkernels.Kernel({salted!r}, 'first')(1, 1)")
+    assert "of compiling" in first.text
     notebook.run("%%gpumem -v change\nx = kernels.zeros(2**22); kernels.zeros(2**23); None")
     assert notebook.value("change.delta, change.peak") == (16 * MIB, 48 * MIB)
     assert "16.0 MiB" in notebook.run("%gpumem vars").text

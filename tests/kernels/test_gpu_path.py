@@ -3,8 +3,8 @@
 import re
 
 import pytest
-
 from kernels.every_kernel import CPU_ONLY, launch_all
+
 from nbgpu.kernels import gpu, program
 
 pytestmark = pytest.mark.cupy

@@ -1,18 +1,21 @@
 """Launches that the gemm and tiled methods share."""
 
+import math
+
 from nbgpu.kernels.conv.geometry import Geometry, Pair, scratch
 from nbgpu.kernels.device import Array
-from nbgpu.kernels.plan import Plan
+from nbgpu.kernels.plan import Plan, ceil_div
 from nbgpu.kernels.program import shipped
 
 
 def unfold(plan: Plan, g: Geometry, x: Array, shifts: Pair, plane: Pair, flip: bool) -> Array:
     """Return (batch, channels, *shifts, *plane): a padded, strided copy of x for each shift."""
     planes = scratch(plan, (g.batch, g.channels, *shifts, *plane))
-    rows = planes.size // plane[1]
-    program = shipped("im2col", ROW_THREADS=plan.tuning.row_block[0])
+    along, rows = plan.tuning.row_block[0], plan.tuning.band_rows
+    bands = math.prod(planes.shape[:4]) * ceil_div(plane[0], rows)
     sizes = *g.image, *shifts, *plane, *g.stride, *g.pad, *g.spread
-    plan.launch_rows(program, rows, x, planes, rows, *sizes, flip)
+    program = shipped("im2col", ROW_THREADS=along, ROWS=rows)
+    plan.launch_rows(program, bands, x, planes, bands, *sizes, flip)
     return planes
 
 

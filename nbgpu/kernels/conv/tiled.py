@@ -80,7 +80,7 @@ def grad_weight(plan: Plan, g: Geometry, dy: Array, x: Array) -> Array:
         dy = steps.unfold(plan, same, dy, (1, 1), plane, flip=False)
     vectors = span // tuning.lanes
     parts = scratch(plan, (ceil_div(g.batch * vectors, tuning.weight_run), g.filters, g.taps))
-    filters, taps = tuning.weight_tile
+    filters, taps = _filters_in_a_tile(g.filters, tuning.weight_tile[0]), tuning.weight_tile[1]
     program = shipped(
         "conv_tiled_grad_weight",
         THREADS=tuning.tile_threads,

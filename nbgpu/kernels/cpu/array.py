@@ -118,6 +118,11 @@ class CpuArray:
     def __array__(self, *args: Any, **kwargs: Any) -> NDArray[Any]:
         raise TypeError("A device array does not turn into a NumPy array by itself. Use `.get()`.")
 
+    def __getattr__(self, name: str) -> Any:
+        numpy_has_it = hasattr(np.ndarray, name) and not name.startswith("_")
+        advice = f" Use `.get().{name}`." if numpy_has_it else ""
+        raise AttributeError(f"An array on the CPU device has no attribute {name!r}.{advice}")
+
     def _no_arithmetic(self, *others: Any) -> Any:
         raise UsageError(
             "Arrays on the CPU device have no arithmetic, comparison or assignment. "

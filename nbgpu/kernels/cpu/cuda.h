@@ -9,6 +9,7 @@
 // A worker runs one block at a time, so what is the worker's is the block's.
 #define __shared__ static thread_local
 
+#define NULL nullptr
 typedef __SIZE_TYPE__ size_t;
 typedef __PTRDIFF_TYPE__ ptrdiff_t;
 

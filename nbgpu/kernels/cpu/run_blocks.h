@@ -80,6 +80,7 @@ __forceinline__ void run_blocks(const Launch& launch, Count first, Count end,
   const unsigned width = launch.grid[0], height = launch.grid[1];
   uint3 block = {unsigned(first % width), unsigned(first / width % height),
                  unsigned(first / width / height)};
+  frames = nullptr;
   gridDim = {width, height, launch.grid[2]};
   blockDim = {launch.block[0], launch.block[1], launch.block[2]};
   [&](Parameters... arguments) {
@@ -92,7 +93,6 @@ __forceinline__ void run_blocks(const Launch& launch, Count first, Count end,
     }
   }(argument<Parameters>(launch, index)...);
   __builtin_free(frames);
-  frames = nullptr;
 }
 
 template <class... Parameters> auto indices(void (*)(Parameters...)) {
@@ -104,6 +104,9 @@ template <class... Parameters> auto indices(void (*)(Parameters...)) {
 // What clang looks for in <coroutine>.
 namespace std {
 template <class...> struct coroutine_traits { using promise_type = nbgpu::Thread; };
+// Only a kernel may be one: a barrier in a lambda would park the lambda and not its caller.
+template <class Result, class Lambda, class... Parameters>
+struct coroutine_traits<Result, Lambda&, Parameters...> {};
 template <class = void> struct coroutine_handle {
   void* frame;
   static coroutine_handle from_address(void* frame) noexcept { return {frame}; }

@@ -35,7 +35,7 @@ __device__ __forceinline__ void store(float* __restrict__ row, int column, int w
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) conv_tiled(
+extern "C" __global__ void __launch_bounds__(THREADS, 3) conv_tiled(
     const float* __restrict__ x, const float* __restrict__ w, const int* __restrict__ offsets,
     float* __restrict__ y, int batch, int image_size, int filters, int taps, int pitch, int span,
     int out_h, int out_w) {
