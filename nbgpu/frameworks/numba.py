@@ -1,8 +1,28 @@
-"""Numba. It works in the primary contexts and keeps no pool."""
+"""Numba. It works in the primary contexts and keeps no pool, but it puts off freeing."""
 
+import sys
+from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
-from nbgpu.frameworks.base import Framework
+from nbgpu.frameworks.base import Address, Framework, Pool, Storage
+from nbgpu.frameworks.ordinals import uuid_of
+from nbgpu.hardware.cuda import current_context
+
+_PACKAGE = "numba.cuda.cudadrv"
+
+
+def _managers() -> dict[int, Any]:
+    """Return Numba's own memory manager by ordinal. A plugin's memory is its library's to count."""
+    module: Any = sys.modules.get(f"{_PACKAGE}.driver")
+    if module is None:
+        return {}
+    contexts = {int(device.id): device.primary_context for device in module.driver.devices.values()}
+    return {
+        ordinal: context.memory_manager
+        for ordinal, context in contexts.items()
+        if context and isinstance(context.memory_manager, module.NumbaCUDAMemoryManager)
+    }
 
 
 class Adapter(Framework):
@@ -10,3 +30,36 @@ class Adapter(Framework):
 
     def __init__(self, numba: ModuleType) -> None:
         self._numba = numba
+
+    def pools(self) -> list[Pool]:
+        on_host, found = getattr(sys.modules.get(f"{_PACKAGE}.driver"), "MappedMemory", ()), []
+        for ordinal, manager in _managers().items():
+            blocks = list(manager.allocations.values())
+            in_use = sum(block.size for block in blocks if not isinstance(block, on_host))
+            pending = manager.deallocations._size
+            found.append(Pool(self.name, uuid_of(ordinal), in_use, in_use + pending))
+        return found
+
+    def release_cache(self) -> None:
+        for ordinal, manager in _managers().items():
+            with current_context(ordinal):
+                manager.deallocations.clear()
+
+    def array_types(self) -> tuple[type, ...]:
+        arrays = sys.modules.get(f"{_PACKAGE}.devicearray")
+        return (arrays.DeviceNDArray, arrays.DeviceRecord, arrays.ManagedNDArray) if arrays else ()
+
+    def storages(self, array: Any) -> Iterable[Storage]:
+        memory = array.gpu_data
+        if isinstance(memory.owner, sys.modules[f"{_PACKAGE}.driver"].MemoryPointer):
+            memory = memory.owner  # a slice keeps the whole allocation alive
+        if not memory.device_pointer_value:
+            return ()
+        device = uuid_of(int(memory.context.device.id))
+        return (Storage(Address(memory.device_pointer_value), device, memory.size),)
+
+    def attachments(self, array: Any) -> Iterable[object]:
+        # The array that `as_cuda_array` borrowed from.
+        owner = array.gpu_data.owner
+        own = isinstance(owner, sys.modules[f"{_PACKAGE}.driver"].MemoryPointer)
+        return () if own else (owner,)

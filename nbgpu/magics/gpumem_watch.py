@@ -35,7 +35,7 @@ class Watch:
             from nbgpu.views.panel.widgets import Panel
 
             self._panel = Panel(
-                lambda: find_holders(leftovers.roots(self._shell)),
+                lambda devices: find_holders(leftovers.roots(self._shell), devices=devices),
                 lambda: leftovers.free_leftovers(self._shell),
             )
             self._panel.cell_began()
@@ -94,10 +94,10 @@ class Watch:
         if tracker := self._finish_tracking():
             display(tracker.result)
         if self._panel:
-            self._panel.cell_ended()
+            self._panel.cell_ended()  # first, so that its reading counts as the cell's
         HISTORY.end_cell(time.time(), failed=result is None or not result.success)
         if self._panel:
-            self._panel.resend()
+            self._panel.redraw()
             update_display(self._panel.still(), raw=True, display_id=self._id("still"))
 
 

@@ -31,10 +31,11 @@ def _where(error: BaseException) -> Literal["device", "host"] | None:
 
 def ran_out(error: BaseException | None) -> Literal["device", "host"] | None:
     """Return where memory ran out, looking also through the errors that this one wraps."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if where := _where(error):
-            return where
+    seen, where = set(), None
+    while error is not None and id(error) not in seen and where != "device":
         seen.add(id(error))
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    return None
+        # A plain MemoryError may stand for a device's, even one that it hides with `from None`.
+        where = _where(error) or where
+        hidden = error.__suppress_context__ and not where
+        error = error.__cause__ or (None if hidden else error.__context__)
+    return where

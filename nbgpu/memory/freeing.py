@@ -24,11 +24,10 @@ class FreedMemory(Result):
 
 
 def _returned(before: DeviceMemory, after: DeviceMemory) -> int:
-    """Prefer the pools' books, which other processes and the heap do not move."""
+    """Either figure can miss a part: the pools know their own, and the driver may not tell."""
     pooled = [(device.in_use or 0) + (device.cached or 0) for device in (before, after)]
-    if pooled[0] > pooled[1]:
-        return pooled[0] - pooled[1]
-    return 0 if before.own is None or after.own is None else max(0, before.own - after.own)
+    own = 0 if before.own is None or after.own is None else before.own - after.own
+    return max(0, pooled[0] - pooled[1], own)
 
 
 def _drop_tracebacks(roots: Roots) -> bool:

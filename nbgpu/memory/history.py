@@ -61,6 +61,11 @@ class Series:
         if len(self._levels[-1]) > _LEVEL_SIZE:
             self._levels[-1] = thin(self._levels[-1])
 
+    def disown(self, start: float) -> None:
+        for level in self._levels:
+            for index in range(bisect_left(level, start, key=_time), len(level)):
+                level[index] = level[index]._replace(own=level[index].own or 0)
+
     def since(self, start: float) -> list[Sample]:
         """Return the samples from `start` on, after the one that was current then."""
         found: list[Sample] = []
@@ -92,6 +97,12 @@ class History:
                 self.began = min(self.began, reading.time)
             sample = Sample(reading.time, reading.total, reading.used, reading.own)
             self._series[source.uuid].add(sample)
+
+    def disown(self, uuid: str, start: float) -> None:
+        """Record that memory whose owner was unknown since `start` proved to be others'."""
+        with self._lock:
+            if uuid in self._series:
+                self._series[uuid].disown(start)
 
     def begin_cell(self, number: int | None, now: float) -> None:
         self.end_cell(now)

@@ -8,20 +8,19 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from nbgpu import quiet
-from nbgpu.hardware import claim, cuda
+from nbgpu.hardware import claim
 from nbgpu.memory.look import look
+from nbgpu.memory.ownership import Ownership
 from nbgpu.memory.reader import Reader
-from nbgpu.memory.sources import Reading, Source, choose, discover, own_share
+from nbgpu.memory.sources import Source, choose, discover
 from nbgpu.memory.usage import DeviceMemory, describe
 from nbgpu.memory.worker import Worker
-from nbgpu.units import MIB
 
 _BUSY_S, _IDLE_S, _LONGEST_S = 0.25, 1.0, 3.0  # between rounds
-_REST_PER_COST = 150  # it rests this many times as long as it works, within those limits
-_PATIENCE_S = 0.2  # for a device's answer
+_REST_PER_COST = 200  # it rests this many times as long as it works, within those limits
+_PATIENCE_S = 0.5  # for a device's answer
 _DISCOVERY_PATIENCE_S = 2.0
 _REDISCOVER_S = 10.0
-_SMALLEST_CONTEXT = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,11 @@ class Snapshot:
     note: str | None = None
 
 
+def _await(readers: list[Reader]) -> None:
+    for reader in readers:
+        reader.worker.wait(0 if reader.stale else _PATIENCE_S)
+
+
 class Sampler:
     """Calls `after_round` on its own thread after each round of readings."""
 
@@ -47,8 +51,7 @@ class Sampler:
         self._after_round = after_round
         self._look = look()
         self._cell_running = False
-        self._used_at_look: dict[str, int] = {}
-        self._pids_match = False
+        self._ownership = Ownership()
 
         self._gpus: list[Source] | None = None
         self._trouble: str | None = None
@@ -78,14 +81,17 @@ class Sampler:
             worker.stop()
 
     def cell_began(self) -> None:
+        latest = {uuid: reader.latest for uuid, reader in list(self._readers.items())}
+        self._ownership.cell_began({uuid: found.used for uuid, found in latest.items() if found})
         self._cell_running = True
         self._wake.set()
 
     def refresh(self) -> None:
         """Ask the libraries too, and take a round. Call this between cells, on their thread."""
         self._look, self._cell_running = look(), False
-        readers = self._round()
-        self._used_at_look = {r.source.uuid: r.latest.used for r in readers if r.latest}
+        self._ownership.cell_ended(self._look.contexts)
+        _await(list(self._readers.values()))  # a reading under way may miss the cell's last step
+        self._round()
 
     def snapshot(self) -> Snapshot:
         seen, running, devices = self._look, self._cell_running, []
@@ -115,14 +121,6 @@ class Sampler:
         merged = [known.get(gpu.label, gpu) if gpu.error else gpu for gpu in found]
         self._gpus = merged or list(known.values())
 
-    def _settle(self, source: Source, reading: Reading) -> Reading:
-        self._pids_match |= reading.listed and source.probe is not None
-        growth = reading.used - self._used_at_look.get(source.uuid, 0)
-        # Where process ids do not match, growth during a cell may be a new context of ours.
-        doubt = self._cell_running and not self._pids_match and growth > _SMALLEST_CONTEXT
-        may_have_context = source.uuid in self._look.contexts or (doubt and bool(cuda.loaded()))
-        return reading._replace(own=own_share(reading, may_have_context))
-
     def _find_gpus(self) -> None:
         ailing = self._trouble or any(reader.stale for reader in list(self._readers.values()))
         due = time.monotonic() - self._discovered_at > _REDISCOVER_S
@@ -137,13 +135,12 @@ class Sampler:
         with self._lock:
             for source in [] if self._stopping else self._sources():
                 if source.uuid not in self._readers:
-                    self._readers[source.uuid] = Reader(source, self._settle)
+                    self._readers[source.uuid] = Reader(source, self._ownership.settle)
                 reader = self._readers[source.uuid]
                 reader.source = source
                 reader.worker.request()
                 readers.append(reader)
-        for reader in readers:
-            reader.worker.wait(0 if reader.stale else _PATIENCE_S)
+        _await(readers)
         return readers
 
     def _run(self) -> None:
@@ -159,8 +156,8 @@ class Sampler:
             with quiet.background_turn() as allowed, suppress(Exception):
                 if allowed:
                     readers = self._round()
+            spent = time.thread_time() - began + sum(reader.worker.cost for reader in readers)
             with quiet.background_turn() as allowed, suppress(Exception):
                 if allowed:
                     self._after_round()
-            spent = time.thread_time() - began + sum(reader.worker.cost for reader in readers)
             cost, finished = (cost + spent) / 2, time.monotonic()

@@ -78,20 +78,31 @@ class Walker:
         return found
 
     def _visit(self, chunk: list[Any], found: Found, arrays: list[object]) -> list[object]:
-        leaves, seen, adapters = self._leaves, found.seen, self._adapters
-        fresh = {id(value): value for value in chunk if id(type(value)) not in leaves}
-        containers, attached = [], list[object]()
-        for key, value in fresh.items():
-            if key in seen or key in self._barren:
-                continue
-            seen.add(key)
-            kind = id(type(value))
-            if adapter := adapters[kind] if kind in adapters else self.adapter_for(value):
+        """Return what the chunk refers to. This is the hot path, so it works on whole lists."""
+        leaves, seen, barren = self._leaves, found.seen, self._barren
+        chunk = [value for value in chunk if id(type(value)) not in leaves]
+        fresh = dict(zip(map(id, chunk), chunk, strict=True))
+        for key in seen.intersection(fresh) | barren.intersection(fresh):
+            del fresh[key]
+        seen.update(fresh)
+        chunk = list(fresh.values())
+        examples = dict(zip(map(id, map(type, chunk)), chunk, strict=True)).values()
+        if not any(self.adapter_for(value) or _is_class(value) for value in examples):
+            return gc.get_referents(*chunk)
+
+        began, containers, attached = time.thread_time(), [], list[object]()
+        for value in chunk:
+            if adapter := self.adapter_for(value):
                 arrays.append(value)
                 attached += _open(adapter, value, found)
-            elif not _is_subtype(type, type(value)) or _is_users_class(value):
+            elif not _is_class(value) or _is_users_class(value):
                 containers.append(value)
+        self._deadline -= time.thread_time() - began  # adding arrays up takes as long again
         return gc.get_referents(*containers) + attached
+
+
+def _is_class(value: object) -> bool:
+    return _is_subtype(type, type(value))
 
 
 def _array_types(adapter: Framework) -> tuple[type, ...]:

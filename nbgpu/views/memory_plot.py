@@ -21,6 +21,9 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 
 class TimelineFigure(Figure):
+    def __repr__(self) -> str:
+        return "<The memory timeline. To save it: `%gpumem plot -v fig`, then fig.savefig(FILE)>"
+
     def _repr_png_(self) -> bytes:
         # A plain figure shows only once pyplot has set up the inline backend.
         png = io.BytesIO()

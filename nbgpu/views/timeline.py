@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import sub
 from typing import NamedTuple
 
 from nbgpu.memory.history import CellRun, Sample
@@ -90,8 +92,8 @@ def _append(steps: list[Step], step: Step) -> None:
         steps.append(step)
 
 
-def _plateaus(samples: Sequence[Sample], end: float) -> Iterable[tuple[Sample, float]]:
-    """Yield each sample that differs from the one before, with the time up to which it stands."""
+def _plateaus(samples: Sequence[Sample], end: float) -> Iterable[tuple[Sample, float, float]]:
+    """Yield each run of equal samples: the first, the last one's time, and the run's end."""
     if not samples:
         return
     first = previous = samples[0]
@@ -99,20 +101,29 @@ def _plateaus(samples: Sequence[Sample], end: float) -> Iterable[tuple[Sample, f
         gap = sample.time - previous.time
         broken = gap > _HOLD_S and gap > (end - previous.time) * _HOLD_PER_AGE
         if broken or sample.used != first.used or sample.own != first.own:
-            yield first, previous.time if broken else sample.time
+            yield first, previous.time, previous.time if broken else sample.time
             first = sample
         previous = sample
-    yield first, end if end - previous.time <= _HOLD_S else previous.time
+    yield first, previous.time, end if end - previous.time <= _HOLD_S else previous.time
+
+
+def _peak(samples: Sequence[Sample], left: int, right: int) -> Step:
+    _, _, used, own = zip(*samples, strict=True)
+    if None in own:
+        return Step(left, right, max(used), None, None)
+    return Step(left, right, max(used), max(own), max(0, *map(sub, used, own)))
 
 
 def steps(samples: Sequence[Sample], window: Window) -> list[Step]:
     found: list[Step] = []
-    for (moment, _, used, own), until in _plateaus(samples, window.moment(window.columns)):
-        left = window.column(moment)
-        right = min(max(window.column(until), left + 1), window.columns)
-        if right > max(left, 0):
-            others = None if own is None else max(0, used - own)
-            _append(found, Step(max(left, 0), right, used, own, others))
+    plateaus = _plateaus(samples, window.moment(window.columns))
+    for left, group in groupby(plateaus, lambda plateau: window.column(plateau[0].time)):
+        begun, lasts, ends = zip(*group, strict=True)
+        right = min(max(window.column(ends[-1]), window.column(lasts[-1]) + 1), window.columns)
+        if 0 <= left < right:
+            _append(found, _peak(begun, left, left + 1))
+        if right > (rest := max(left + 1, 0)):
+            _append(found, _peak(begun[-1:], rest, right))
     return found
 
 

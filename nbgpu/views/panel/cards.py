@@ -1,12 +1,14 @@
 """The Memory tab: one card a device. Hovering is plain CSS, so it works while a cell runs."""
 
+import html
+
 from nbgpu.memory.sampler import Sampled
 from nbgpu.memory.usage import DeviceMemory
 from nbgpu.units import format_size
-from nbgpu.views.markup import escape, prose
+from nbgpu.views.markup import escape, plain, prose
 from nbgpu.views.memory import subtitle, title
 from nbgpu.views.panel.frame import Frame, parts, warning
-from nbgpu.views.timeline import Step, clock, coarsen, layers, span
+from nbgpu.views.timeline import Mark, Step, clock, coarsen, layers, span
 
 _COLUMNS_PER_TIP = 6
 
@@ -18,26 +20,33 @@ def _place(left: int, right: int, frame: Frame) -> str:
 
 def _head(device: Sampled) -> str:
     memory, trouble = device.memory, warning(device)
-    name = escape(subtitle(memory).removeprefix("NVIDIA "))
+    name = subtitle(memory).removeprefix("NVIDIA ")
     badge = '<span class="ng-badge">bound</span>' if device.bound else ""
     figure = f"<b>{format_size(memory.used)}</b> of {format_size(memory.total)}"
     return (
         f'<div class="ng-head"><b>{escape(title(memory.label))}</b>{badge}'
-        f'<span class="ng-name">{name}</span>'
+        f'<span class="ng-name" title="{html.escape(plain(name))}">{escape(name)}</span>'
         f'<span class="ng-figure">{figure if memory.total else ""}</span></div>'
         + (f'<div class="ng-warning">⚠ {escape(trouble)}</div>' if trouble else "")
     )
 
 
 def _cell_strip(frame: Frame) -> str:
-    runs, room = [], frame.window.columns // (6 if frame.compact else 12)
-    labelled = frame.window.columns + room
-    for mark in reversed(frame.marks):  # where labels crowd, the newest wins
-        label = ""
-        if mark.right + room <= labelled:
-            label, labelled = f"<span>{'✕' * mark.failed}{mark.label}</span>", mark.right
-        style = ' class="ng-failed"' if mark.failed else ""
-        runs.append(f"<i{style} {_place(mark.left, mark.right, frame)}>{label}</i>")
+    room = frame.window.columns // (4 if frame.compact else 12)
+    groups: list[list[Mark]] = []
+    for mark in reversed(frame.marks):  # where labels would crowd, the newest speaks for all
+        if groups and mark.right + room > groups[-1][0].right:
+            groups[-1].append(mark)
+        else:
+            groups.append([mark])
+    runs = []
+    for group in groups:
+        cross = "✕" * any(mark.failed for mark in group)
+        label = f"<span>{cross}{group[0]._replace(first=group[-1].first).label}</span>"
+        for mark in group:
+            style = ' class="ng-failed"' if mark.failed else ""
+            place = _place(mark.left, mark.right, frame)
+            runs.append(f"<i{style} {place}>{label if mark is group[0] else ''}</i>")
     return f'<div class="ng-cells">{"".join(runs)}</div>'
 
 
@@ -50,8 +59,9 @@ def _tip(step: Step, frame: Frame) -> str:
     sizes = f"used {format_size(step.used)}"
     if step.own is not None:
         sizes = f"this kernel {format_size(step.own)} · others {format_size(step.others)}"
-    side = ' class="ng-left"' if step.left + step.right < window.columns else ""
-    return f"<i{side} {_place(step.left, step.right, frame)}></i><u>{when}\n{sizes}</u>"
+    middle = round(50 * (step.left + step.right) / window.columns)
+    zone = f"<i {_place(step.left, step.right, frame)}></i>"
+    return f'{zone}<u style="--at:{middle}%">{when}\n{sizes}</u>'
 
 
 def _plot(memory: DeviceMemory, total: int, frame: Frame) -> str:
@@ -96,7 +106,12 @@ def cards(frame: Frame) -> str:
     for device in frame.snapshot.devices:
         memory, body = device.memory, ""
         if total := memory.total:
-            body = strip + _plot(memory, total, frame) + axis + _now(memory, total)
+            body = (
+                ("" if device.stale else strip)
+                + _plot(memory, total, frame)
+                + axis
+                + _now(memory, total)
+            )
         state = " ng-stale" if device.stale else ""
         drawn.append(f'<div class="ng-card{state}">{_head(device)}{body}</div>')
     note = frame.snapshot.note

@@ -8,7 +8,7 @@ from nbgpu.memory.sampler import Sampled, Snapshot
 from nbgpu.memory.usage import DeviceMemory
 from nbgpu.views.timeline import Mark, Step, Window, clock, marks, steps
 
-_AUTO_S = (60, 120, 300, 600)
+_AUTO_S = (30, 60, 120, 300, 600)
 
 
 class Part(NamedTuple):
@@ -40,7 +40,9 @@ def compose(snapshot: Snapshot, history: History, seconds: float | None) -> Fram
         device.memory.uuid: steps(history.samples(device.memory.uuid, window.start), window)
         for device in snapshot.devices
     }
-    return Frame(snapshot, window, found, marks(history.cells(window.start), window, 24))
+    return Frame(
+        snapshot, window, found, marks(history.cells(window.start), window, 20 if many else 40)
+    )
 
 
 def parts(device: DeviceMemory) -> list[Part]:

@@ -3,13 +3,13 @@
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any
 
 import ipywidgets as widgets
 
-from nbgpu.memory import FreedMemory, MemoryHolders
+from nbgpu.memory import DeviceMemory, FreedMemory, MemoryHolders
 from nbgpu.memory.history import HISTORY
 from nbgpu.memory.sampler import Sampler, Snapshot
 from nbgpu.views.panel import still
@@ -21,6 +21,8 @@ from nbgpu.views.timeline import span
 _TABS = ("Memory", "Devices", "Variables", "Timings")
 _WINDOWS_S = (60, 600, 3600, 6 * 3600, 24 * 3600)
 _DRAW_S = 0.45  # every second round while a cell runs
+# A drawing that takes long is made less often, to stay within these shares of a core.
+_BUSY_SHARE, _IDLE_SHARE = 0.008, 0.003
 
 
 def _close(widget: Any) -> None:
@@ -35,14 +37,16 @@ class Panel:
     """One for each kernel. Every cell that shows it shows the same widgets."""
 
     def __init__(
-        self, holders: Callable[[], MemoryHolders], free: Callable[[], FreedMemory]
+        self,
+        holders: Callable[[Sequence[DeviceMemory]], MemoryHolders],
+        free: Callable[[], FreedMemory],
     ) -> None:
         self._drawing = threading.RLock()
         self._acting = threading.RLock()
         self._cell_running = False
         self._deferred: list[Callable[[], None]] = []
         self._paused_at: Snapshot | None = None
-        self._drawn_at = 0.0
+        self._draw_due = 0.0
         self._still_class = f"nbgpu-still-{uuid.uuid4().hex[:8]}"
 
         self._cards, self._status = widgets.HTML(), widgets.HTML()
@@ -50,7 +54,7 @@ class Panel:
         lengths = [(f"Last {span(seconds)}", seconds) for seconds in _WINDOWS_S]
         self._window = widgets.Dropdown(options=[("Auto window", 0), *lengths])
         self._devices = DevicesTab(self._act)
-        self._variables = VariablesTab(self._act, holders, free)
+        self._variables = VariablesTab(self._act, lambda: holders(self._shown()), free)
         self._timings = TimingsTab()
         self.widget = self._lay_out()
 
@@ -77,6 +81,9 @@ class Panel:
     def _shows(self, tab: str) -> bool:
         return bool(self._tabs.selected_index == _TABS.index(tab))
 
+    def _shown(self) -> list[DeviceMemory]:
+        return [device.memory for device in self._sampler.snapshot().devices]
+
     def _frame(self, snapshot: Snapshot | None = None) -> Frame:
         return compose(snapshot or self._sampler.snapshot(), HISTORY, self._window.value or None)
 
@@ -87,11 +94,14 @@ class Panel:
             return cards(frame)
 
         with self._drawing:
-            self._drawn_at = time.monotonic()
+            began = time.thread_time()
             self._cards.value = attempt(memory_tab)
+            cost = time.thread_time() - began
+            share = _BUSY_SHARE if self._cell_running else _IDLE_SHARE
+            self._draw_due = time.monotonic() + max(_DRAW_S, cost / share)
 
     def _after_round(self) -> None:
-        if self._paused_at is None and time.monotonic() - self._drawn_at >= _DRAW_S:
+        if self._paused_at is None and time.monotonic() >= self._draw_due:
             self._draw()
         with self._drawing:
             self._devices.refresh(visible=self._shows("Devices"), urgent=False)
@@ -112,7 +122,7 @@ class Panel:
 
     def cell_began(self) -> None:
         with self._acting:
-            self._cell_running = True
+            self._cell_running, self._draw_due = True, time.monotonic() + _DRAW_S
         self._sampler.cell_began()
 
     def cell_ended(self) -> None:
@@ -120,22 +130,22 @@ class Panel:
             self._cell_running = False
             while self._deferred:
                 self._deferred.pop(0)()
-            self.refresh()
+            self._sampler.refresh()
 
-    def refresh(self) -> None:
-        """Bring every tab up to date from the calling thread. Colab shows no other's updates."""
-        self._sampler.refresh()
+    def redraw(self) -> None:
+        """Bring every tab up to date from the calling thread, between cells."""
         with self._drawing:
-            if self._paused_at is None:
-                self._draw()
+            sent = self._cards.value
+            self._draw()
+            if self._cards.value == sent:  # Colab drops what the sampler's thread sends
+                self._cards.send_state("value")
             self._devices.refresh(visible=self._shows("Devices"), urgent=True)
         self._variables.refresh(visible=self._shows("Variables"))
         self._timings.refresh()
 
-    def resend(self) -> None:
-        """Repeat what the sampler's thread sent, for front ends that dropped it."""
-        for widget in (self._cards, self._status):
-            widget.send_state("value")
+    def refresh(self) -> None:
+        self._sampler.refresh()
+        self.redraw()
 
     def still(self) -> dict[str, str]:
         return still.bundle(self._frame(), self._still_class)

@@ -1,0 +1,163 @@
+"""`%gpumem free`, and the hint that points to it."""
+
+import pytest
+
+from nbgpu.units import GIB, MIB
+
+SHARED = {"devices": [{"processes": [{"pid": 3900101, "mib": 10240}]}]}
+LIBRARIES = {
+    "cupy": (
+        "import cupy\ndef take(gib): return cupy.empty(gib << 30, 'u1')",
+        "cupy.get_default_memory_pool().free_all_blocks()",
+    ),
+    "torch": (
+        "import torch\ndef take(gib): return torch.empty(gib << 28, device='cuda')",
+        "torch.cuda.empty_cache()",
+    ),
+}
+TRAIN = """
+def train():
+    activations = take(40)
+    return take(40)
+train()
+"""
+GHOSTS = """
+import weakref
+class Thing: pass
+ghosts = []
+def make():
+    thing = Thing()
+    ghosts.append(weakref.ref(thing))
+    return thing
+"""
+ALIVE = "[ghost() is not None for ghost in ghosts]"
+
+
+@pytest.mark.parametrize(
+    "library", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in LIBRARIES]
+)
+def test_memory_returns_in_the_same_cell_after_running_out(kernel, machine, library):
+    setup, usual_recipe = LIBRARIES[library]
+    notebook = kernel(machine(SHARED))
+    notebook.run(f"import gc, nbgpu\n{setup}\nweights = take(2)")
+
+    hint = notebook.fail(TRAIN).text
+    assert "other users and processes 10.0 GiB" in hint
+    assert "the last traceback 40.0 GiB, `weights` 2.0 GiB" in hint
+    assert "`%gpumem free` would return up to 40.0 GiB" in hint
+
+    notebook.run(f"gc.collect(); {usual_recipe}")
+    assert notebook.value("nbgpu.memory_usage()[0].own") > 42 * GIB
+
+    reply = notebook.run("%gpumem free -v freed\nafter = nbgpu.memory_usage()[0]")
+    assert notebook.value("freed.returned, after.in_use, after.cached") == (40 * GIB, 2 * GIB, 0)
+    assert notebook.value("after.own") < 3 * GIB
+    assert "Returned 40.0 GiB" in reply.text and "`%debug` is gone" in reply.text
+
+
+def test_outputs_and_chained_tracebacks_die_in_the_same_cell(kernel):
+    notebook = kernel()
+    notebook.run(GHOSTS)
+    notebook.run("make()")
+    notebook.run("make()")
+    notebook.fail("""
+        def inner():
+            local = make()
+            1 / 0
+        def outer():
+            local = make()
+            try:
+                inner()
+            except ZeroDivisionError as error:
+                raise ValueError from error
+        outer()
+    """)
+    assert notebook.value(ALIVE) == [True] * 4
+    reply = notebook.run(f"%gpumem free\nprint({ALIVE})")
+    assert str([False] * 4) in reply.stdout and "Dropped 2 cached outputs" in reply.text
+    notebook.run("41 + 1")
+    assert notebook.value("_, list(Out.values())") == (42, [42])
+
+
+def test_no_variable_is_touched(kernel):
+    notebook = kernel()
+    notebook.run(GHOSTS)
+    notebook.run("kept = make(); kept")
+    notebook.run("_, _2, _99 = make(), make(), make()")
+    notebook.fail("""
+        def f():
+            local = make()
+            1 / 0
+        errors = []
+        try:
+            f()
+        except ZeroDivisionError as error:
+            errors.append(error)
+            raise
+    """)
+    notebook.run("%gpumem free")
+    assert notebook.value(ALIVE) == [True] * 5
+    assert notebook.value("[type(v).__name__ for v in (kept, _, _2, _99)]") == ["Thing"] * 4
+
+
+def test_a_suspended_generator_in_the_traceback_lives_on(kernel):
+    notebook = kernel()
+    notebook.fail("""
+        import sys
+        def batches():
+            try:
+                1 / 0
+            except ZeroDivisionError as error:
+                yield error
+            yield "next batch"
+        sys.loader = batches()
+        raise next(sys.loader)
+    """)
+    notebook.run("%gpumem free")
+    assert notebook.value("next(sys.loader)") == "next batch"
+
+
+def test_with_nothing_to_free_it_claims_nothing(kernel, machine):
+    text = kernel(machine("single")).run("%gpumem free").text
+    assert text.startswith("Nothing came back.") and "%debug" not in text
+
+
+@pytest.mark.cupy
+def test_a_script_gets_its_cache_back(script, machine):
+    code = "import cupy, nbgpu; cupy.empty(2**30, 'u1'); print(nbgpu.free_memory().returned)"
+    assert int(script(code, machine("single"))) == GIB
+
+
+@pytest.mark.cupy
+def test_the_hint_sees_through_wrappers_tells_the_host_apart_and_can_be_turned_off(kernel, machine):
+    notebook = kernel(machine("single"))
+    notebook.run(LIBRARIES["cupy"][0])
+    wrapped = "try:\n    take(100)\nexcept MemoryError as error:\n    raise {}"
+    assert "GPU 0 has" in notebook.fail(wrapped.format("ValueError from error")).text
+    assert "GPU 0 has" in notebook.fail(wrapped.format("MemoryError from None")).text
+    assert notebook.fail("bytearray(2**60)").text.startswith("CPU has")
+    notebook.run("%config GpuMemMagic.hint = False")
+    assert not notebook.fail("take(100)").displays
+
+
+@pytest.mark.needs("ziglang")
+def test_the_cpu_device_takes_part_in_all_of_it(kernel):
+    notebook = kernel()
+    notebook.run("""
+        import numpy
+        from nbgpu import kernels
+        def take(mib): return kernels.to_device(numpy.zeros(mib << 20, "u1"))
+        take(1);
+    """)
+    line = notebook.run("%%gpumem -v m\nx = take(8); take(32);").text
+    assert notebook.value("m.delta, m.peak, m.exact") == (8 * MIB, 40 * MIB, True), line
+    hint = notebook.fail("""
+        def f():
+            local = take(64)
+            kernels.Generator().uniform(2**42)
+        f()
+    """).text
+    assert "the last traceback 64.0 MiB, `x` 8.0 MiB" in hint
+    notebook.run("%gpumem free -v freed")
+    assert notebook.value("freed.returned") >= 64 * MIB
+    assert notebook.value("freed.usage[0].in_use") == 8 * MIB

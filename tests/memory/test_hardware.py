@@ -1,0 +1,24 @@
+"""On a real GPU: what the stand-in driver cannot confirm, for each library that is installed."""
+
+import pytest
+
+from nbgpu.units import MIB
+
+pytestmark = pytest.mark.gpu
+
+TAKE = {
+    "cupy": "import cupy\ndef take(size): return cupy.zeros(size, 'u1')",
+    "torch": "import torch\ndef take(size): return torch.zeros(size // 4, device='cuda')",
+    "jax": "import jax\ndef take(size): return jax.numpy.zeros(size, 'u1').block_until_ready()",
+    "numba": "from numba import cuda\ndef take(size): return cuda.device_array(size, 'u1')",
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.needs(n)) for n in TAKE])
+def test_a_librarys_array_is_tracked_and_found(kernel, name):
+    notebook = kernel(JAX_PLATFORMS=None, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    notebook.run(f"%gpu auto --share\n{TAKE[name]}\ntake(1024);")
+    notebook.run("%%gpumem -v m\nheld = {'a': [take(2**28)]}")
+    notebook.run("%gpumem vars -v found")
+    assert notebook.value("found[0].name, found[0].size") == ("held", 256 * MIB)
+    assert 250 * MIB < notebook.value("m.delta") <= notebook.value("m.peak")

@@ -1,0 +1,69 @@
+"""The line itself: help, completion, mistakes, defaults, and leaving nothing behind."""
+
+import pytest
+
+MISTAKES = {
+    "%gpumem var": "Did you mean `vars`?",
+    "%gpumem once": "Did you mean `--once`?",
+    "%gpumem --onse": "Did you mean `--once`?",
+    "%gpumem track": "`%gpumem track on` or `%gpumem track off`",
+    "%gpumem track maybe": "`%gpumem track on` or `%gpumem track off`",
+    "%gpumem free x": "takes no 'x'",
+    "%gpumem vars --cluster c": "--cluster goes with",
+    "%gpumem --once --cluster nobody": "no variable called 'nobody'",
+    "%gpumem free --budget 1s": "--budget goes with",
+    "%gpumem vars --budget soon": "Cannot read 'soon'",
+    "%gpumem -o": "gives no result",
+    "%gpumem plot": "no timeline yet",
+    "%%gpumem vars\nran = True": "takes only -o",
+}
+HOOKS = "{k: len(v) for k, v in get_ipython().events.callbacks.items()}"
+THREADS = "sorted(t.name for t in __import__('threading').enumerate() if 'nbgpu' in t.name)"
+
+
+def test_a_mistake_fails_the_cell_with_one_line(kernel):
+    notebook = kernel()
+    for cell, advice in MISTAKES.items():
+        message = notebook.fail(cell).traceback
+        assert advice in message and "\n" not in message, cell
+    assert not notebook.value("'ran' in globals()")
+
+
+def test_help_and_completion(kernel):
+    notebook = kernel()
+    for name in ("%gpumem", "%%gpumem"):
+        text = notebook.value(f"get_ipython().object_inspect({name!r})['docstring']")
+        assert all(part in text for part in ("examples:", "track on|off", "--once", "%%gpumem -v"))
+    assert notebook.complete("%gpumem va") == ["vars"]
+    assert notebook.complete("%gpumem --on") == ["--once"]
+    assert set(notebook.complete("%gpumem track o")) >= {"on", "off"}
+
+
+def test_a_default_of_once_leaves_the_commands_alone(kernel):
+    notebook = kernel()
+    notebook.run("%config GpuMemMagic.defaults = '--once'")
+    assert notebook.run("%gpumem").text.startswith("CPU (Host RAM")
+    assert "No variable holds" in notebook.run("%gpumem vars").text
+    assert notebook.value(THREADS) == []
+
+
+def test_a_terminal_gets_text_and_no_thread(terminal):
+    text = terminal("%gpumem", f"import sys; print({THREADS}, 'ipywidgets' in sys.modules)")
+    assert "CPU (Host RAM" in text and "[] False" in text
+
+
+def test_cells_that_fail_for_other_reasons_import_nothing(kernel):
+    notebook = kernel()
+    notebook.run("import sys")
+    assert not notebook.fail("raise RuntimeError('out of luck')").displays
+    assert not notebook.value("'nbgpu.memory' in sys.modules")
+
+
+@pytest.mark.parametrize("magic", ["%reload_ext nbgpu", "%unload_ext nbgpu\n%load_ext nbgpu"])
+def test_unloading_leaves_no_hook_and_no_thread(kernel, magic):
+    notebook = kernel()
+    hooks = notebook.value(HOOKS)
+    notebook.run("%gpumem\n%gpumem track on")
+    assert notebook.value(HOOKS) != hooks and "nbgpu-sampler" in notebook.value(THREADS)
+    assert not notebook.run(magic).stderr
+    assert (notebook.value(HOOKS), notebook.value(THREADS)) == (hooks, [])

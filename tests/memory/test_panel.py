@@ -1,0 +1,190 @@
+"""The panel as the kernel sees it: threads, driver calls, and what is sent to the front end."""
+
+import re
+import time
+
+import pytest
+
+from nbgpu.units import GIB
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+THREADS = "sorted(t.name for t in __import__('threading').enumerate() if 'nbgpu' in t.name)"
+PANEL = "get_ipython().magics_manager.registry['GpuMemMagic']._watching._panel"
+
+
+def text_of(html):
+    return " ".join(re.sub(r"<u .*?</u>|<[^>]*>", " ", html, flags=re.S).split())
+
+
+def shown(notebook):
+    """Return the Memory tab's text, without running a cell, which would refresh it."""
+    return text_of(notebook.value(f"{PANEL}._cards.value"))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def frames(reply):
+    states = [m["content"].get("data", {}).get("state", {}) for m in reply.messages]
+    return [state["value"] for state in states if "ng-cards" in str(state.get("value"))]
+
+
+@pytest.fixture
+def live(kernel):
+    def start(machine=None):
+        notebook = kernel(machine)
+        notebook.run("import nbgpu, time\n%gpumem")
+        return notebook
+
+    return start
+
+
+def test_with_no_gpu_it_shows_the_host(live):
+    assert re.match(r"CPU Host RAM.* this kernel [\d.]+ MiB others", shown(live()))
+
+
+def test_one_sampler_however_often_it_is_shown(kernel):
+    notebook = kernel()
+    first = notebook.run("%gpumem").displays[0][WIDGET]
+    threads = notebook.value(THREADS)
+    for _ in range(3):
+        assert notebook.run("%gpumem").displays[0][WIDGET] == first
+    assert notebook.value(THREADS) == threads and threads.count("nbgpu-sampler") == 1
+
+
+def test_stop_leaves_a_picture_and_no_thread_or_widget_and_it_can_start_again(live):
+    notebook = live()
+    reply = notebook.run("%gpumem stop")
+    assert "<img" in reply.html and not any(WIDGET in bundle for bundle in reply.displays)
+    assert notebook.value(THREADS) == []
+    notebook.run("import gc, ipywidgets")
+    widgets = "[o for o in gc.get_objects() if issubclass(type(o), ipywidgets.Widget)]"
+    assert notebook.value(f"[str(type(widget)) for widget in {widgets} if widget.comm]") == []
+    assert "not running" in notebook.run("%gpumem stop").text
+    notebook.run("%gpumem")
+    assert "Host RAM" in shown(notebook)
+
+
+def test_each_cell_ends_by_sending_the_panel_and_its_picture(live):
+    reply = live().run("pass")
+    assert frames(reply) and "data:image/svg+xml" in reply.html and not reply.stderr
+
+
+def test_it_follows_a_binding(live, machine):
+    notebook = live(machine("server8"))
+    assert shown(notebook).count("GPU ") == 8
+    notebook.run("%gpu 6")
+    assert shown(notebook).startswith("GPU 6 bound") and shown(notebook).count("GPU ") == 1
+
+
+@pytest.mark.cupy
+def test_it_splits_the_memory_and_the_sampler_makes_no_cuda_call(live, machine):
+    shared = machine({"devices": [{"processes": [{"pid": 3900101, "mib": 10240}]}]})
+    notebook = live(shared)
+    notebook.run("import cupy; x = cupy.empty(2**31, 'u1'); cupy.empty(2**30, 'u1');")
+    assert "in use 2.0 GiB cached 1.0 GiB rest of this kernel 416 MiB others 10.0 GiB" in shown(
+        notebook
+    )
+    before = shared.calls(notebook.pid)
+    shared.update(0, processes=[{"pid": 3900101, "mib": 20480}])
+    eventually(lambda: "others 20.0 GiB" in shown(notebook))
+    assert all(name.startswith("nvml") for name in shared.calls(notebook.pid) - before)
+
+
+@pytest.mark.cupy
+def test_in_a_container_our_memory_is_never_called_others(live, machine):
+    notebook = live(machine({"pid_offset": 5000000, "devices": [{}]}))
+    notebook.run("import cupy; x = cupy.empty(2**32, 'u1'); time.sleep(1.5)")
+    records = notebook.value("nbgpu.memory_history()")
+    assert {record["own"] for record in records if record["used"] > GIB} == {None}
+    assert "in use 4.0 GiB cached 0 B others and overhead" in shown(notebook)
+
+
+@pytest.mark.cupy
+def test_growth_that_proves_to_be_others_is_put_right(live, machine):
+    notebook = live(machine("single"))
+    notebook.run("""
+        import cupy, standin
+        standin.Machine.attach().update(0, processes=[{"pid": 3900101, "mib": 4096}])
+        while nbgpu.memory_history()[-1]["own"] is not None:
+            time.sleep(0.05)
+    """)
+    records = notebook.value("nbgpu.memory_history()")
+    assert {record["own"] for record in records} == {0}
+
+
+@pytest.mark.parametrize("fault", [{"error": "GpuIsLost"}, {"delay_ms": 8000}])
+def test_a_lost_or_slow_gpu_goes_stale_alone_and_recovers(live, machine, fault):
+    pair = machine({"devices": [{}, {}]})
+    notebook = live(pair)
+    pair.update(faults=[{"call": "nvmlDevice*", "device": 0, **fault}])
+    eventually(lambda: re.search(r"stale, last read at \d\d:\d\d:\d\d", shown(notebook)))
+    pair.update(1, processes=[{"pid": 3900101, "mib": 2048}])
+    began = time.monotonic()
+    reply = notebook.run("pass")
+    assert time.monotonic() - began < 4 and not (reply.stdout or reply.stderr)
+    eventually(lambda: "others 2.0 GiB" in shown(notebook))
+    assert shown(notebook).count("stale") == 1
+    pair.update(faults=[])
+    eventually(lambda: "stale" not in shown(notebook))
+
+
+@pytest.mark.cupy
+def test_a_sticky_cuda_error_adds_no_noise_to_any_cell(live, machine):
+    single = machine("single")
+    notebook = live(single)
+    notebook.run("import cupy; x = cupy.empty(2**30, 'u1')\n%gpumem track on")
+    single.poison(notebook.pid)
+    for cell in ("pass", "%gpumem vars", "%gpumem free"):
+        reply = notebook.run(cell)
+        assert not (reply.stdout or reply.stderr or reply.traceback), cell
+    assert shown(notebook).startswith("GPU 0")
+
+
+def test_a_driver_that_is_broken_at_first_is_named_and_tried_again(live, machine):
+    broken = machine("broken-driver")
+    notebook = live(broken)
+    assert "The NVIDIA driver is not working" in shown(notebook)
+    broken.update(faults=[])
+    eventually(lambda: shown(notebook).startswith("GPU 0"))
+
+
+def test_it_stays_out_of_a_measurement(live, machine):
+    notebook = live(machine("single"))
+    notebook.run("""
+        def count(seconds=1.5):
+            began = time.time()
+            time.sleep(seconds)
+            return sum(record["time"] > began for record in nbgpu.memory_history())
+        outside = count()
+    """)
+    notebook.run("%%gputime\ninside = count()")
+    inside, outside = notebook.value("inside, outside")
+    assert inside == 0 < outside
+
+
+def test_a_click_during_a_cell_waits_for_its_end(live):
+    notebook = live()
+    notebook.run("'an output'")
+    notebook.run(f"""
+        {PANEL}._variables.widget.children[1].children[0].click()
+        during = len(Out)
+    """)
+    assert notebook.value("during, len(Out)") == (1, 0)
+
+
+@pytest.mark.needs("nbclient", "nbconvert")
+def test_an_executed_notebook_exports_with_one_picture(script):
+    text = script("""
+        import nbclient, nbconvert, nbformat
+        cells = map(nbformat.v4.new_code_cell, ["%load_ext nbgpu\\n%gpumem", "1 + 1"])
+        notebook = nbformat.v4.new_notebook(cells=list(cells))
+        nbclient.execute(notebook, store_widget_state=False)
+        for exporter in (nbconvert.HTMLExporter, nbconvert.MarkdownExporter):
+            print(exporter().from_notebook_node(notebook)[0].count('alt="Memory over time"'))
+    """)
+    assert text.split() == ["1", "1"]

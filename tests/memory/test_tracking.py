@@ -1,0 +1,144 @@
+"""`%%gpumem`, `%gpumem track` and `track_memory`."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nbgpu import UsageError, track_memory
+from nbgpu.frameworks.base import Pool
+from nbgpu.memory.peaks import Span, combine, pool_span
+from nbgpu.units import GIB, MIB
+
+CUPY = "import cupy, nbgpu\ndef take(gib): return cupy.empty(gib << 30, 'u1')"
+FIGURES = "m.delta, m.peak, m.exact"
+
+
+@pytest.fixture
+def gpu_notebook(kernel, machine):
+    def start(spec="single", setup=CUPY):
+        notebook = kernel(machine(spec))
+        notebook.run(setup)
+        return notebook
+
+    return start
+
+
+@pytest.mark.cupy
+def test_cupys_peak_is_exact_and_other_processes_do_not_count(gpu_notebook):
+    notebook = gpu_notebook()
+    reply = notebook.run("""
+        %%gpumem -v m
+        import standin
+        standin.Machine.attach().update(0, processes=[{"pid": 3900101, "mib": 9000}])
+        x = take(1)
+        take(3)
+        "value"
+    """)
+    assert notebook.value(FIGURES) == (GIB, 4 * GIB, True)
+    assert "GPU 0: +1.0 GiB, peak 4.0 GiB" in reply.text and reply.results == ["'value'"]
+    assert "GPU 0: -1.0 GiB, peak 1.0 GiB" in notebook.run("%%gpumem\ndel x").text
+
+
+@pytest.mark.cupy
+def test_blocks_nest_and_survive_a_failed_allocation(gpu_notebook):
+    notebook = gpu_notebook()
+    reply = notebook.fail("""
+        %%gpumem -v m
+        take(5)
+        with nbgpu.track_memory() as inner:
+            take(2)
+        take(100)
+    """)
+    assert reply.error_name == "OutOfMemoryError" and "peak 5.0 GiB" in reply.text
+    assert notebook.value(f"{FIGURES}, inner.peak") == (0, 5 * GIB, True, 2 * GIB)
+    assert notebook.value("len(cupy.cuda.memory_hook.get_memory_hooks())") == 0
+
+
+@pytest.mark.cupy
+def test_a_peak_that_hooks_cannot_see_is_a_lower_bound(gpu_notebook):
+    notebook = gpu_notebook()
+    reply = notebook.run("""
+        %%gpumem
+        import threading
+        thread = threading.Thread(target=take, args=[3])
+        thread.start(); thread.join()
+        x = take(1)
+    """)
+    assert "+1.0 GiB, peak at least 1.0 GiB" in reply.text
+    notebook.run("del x; nbgpu.free_memory(); cupy.cuda.set_allocator(None)")
+    assert "+2.0 GiB, peak at least" in notebook.run("%%gpumem\ny = take(2)").text
+
+
+@pytest.mark.cupy
+def test_it_stacks_with_gputime_in_either_order(gpu_notebook):
+    notebook = gpu_notebook(setup=f"{CUPY}\nimport standin; take(1);")
+    for magics in ("%%gpumem -v m\n%%gputime -v t", "%%gputime -v t\n%%gpumem -v m"):
+        notebook.run("m = t = None; runs = []")
+        notebook.run(f"{magics}\ntake(2); standin.enqueue(100); runs.append(1)")
+        assert notebook.value(f"{FIGURES}, runs") == (0, 2 * GIB, True, [1])
+        assert notebook.value("t.total") >= 0.1
+
+
+@pytest.mark.cupy
+def test_track_reports_each_cell_until_it_is_turned_off(gpu_notebook):
+    notebook = gpu_notebook("container")  # where only the pool can tell what is ours
+    notebook.run("%gpumem track on\n%gpumem track on")
+    assert notebook.run("x = take(1)").text.startswith("GPU 0: +1.0 GiB, peak 1.0 GiB")
+    for cell in ("%%capture\ntake(2);", "%%gpumem\ntake(2);"):
+        (line,) = notebook.run(cell).text.splitlines()
+        assert line.startswith("GPU 0: +0 B, peak 3.0 GiB")
+    assert "peak 1.0 GiB" in notebook.fail("1 / 0").text
+    assert not notebook.run("%gpumem track off").displays
+    assert not notebook.run("y = take(1)").text
+
+
+@pytest.mark.torch
+def test_torchs_counter_is_read_and_never_reset(gpu_notebook):
+    setup = "import time, torch\ndef take(gib): return torch.empty(gib << 28, device='cuda')"
+    notebook = gpu_notebook(setup=setup)
+    notebook.run("%%gpumem -v m\ntake(8); x = take(1)")
+    assert notebook.value(FIGURES) == (GIB, 8 * GIB, True)
+    reply = notebook.run("%%gpumem -v m\ny = take(2); time.sleep(1); del y")
+    assert notebook.value(FIGURES) == (0, 3 * GIB, False) and "peak at least" in reply.text
+    assert notebook.value("torch.cuda.max_memory_allocated()") == 8 * GIB
+
+
+def test_on_the_host_it_follows_the_process(kernel):
+    notebook = kernel()
+    notebook.run("""
+        %%gpumem -o -v m
+        import time
+        kept, passing = b"x" * 2**26, b"x" * 2**28
+        time.sleep(1)
+        del passing
+    """)
+    delta, rise, exact = notebook.value("m.delta, m.peak - m.devices[0].start, m.exact")
+    assert 60 * MIB < delta < 128 * MIB and rise > 300 * MIB and not exact
+
+
+@pytest.mark.cupy
+def test_what_cannot_be_measured_is_unknown(gpu_notebook):
+    notebook = gpu_notebook("wsl", f"{CUPY}\ncupy.cuda.set_allocator(None)")
+    assert "unknown" in notebook.run("%%gpumem -v m\nx = take(1)").text
+    assert notebook.value(FIGURES) == (None, None, False)
+
+
+def test_the_figures_are_not_there_before_the_block_ends():
+    with track_memory() as tracker, pytest.raises(UsageError, match="once the `with` block"):
+        print(tracker.delta)
+    assert tracker.peak >= 0
+
+
+@given(st.integers(0, 9), st.lists(st.integers(0, 9), min_size=2), st.none() | st.integers(0, 9))
+def test_a_counters_verdict_is_never_too_high_and_exact_only_when_right(earlier, levels, reset_at):
+    before = Pool("", "", levels[0], None, max(earlier, levels[0]))
+    counter = max(before.peak, *levels)
+    if reset_at is not None and max(levels) <= before.peak:  # the user resets the counter
+        counter = max(levels[min(reset_at, len(levels) - 1) :])
+    span = pool_span(before, Pool("", "", levels[-1], None, counter), None, 0)
+    assert span.peak == max(levels) if span.exact else span.peak <= max(levels)
+
+
+def test_two_pools_peaks_are_not_added():
+    assert combine([Span(0, 0, 5, True), Span(0, 0, 4, True)]) == Span(0, 0, 5, False)
+    assert combine([Span(0, 0, 5, True), Span(4, 4, 4, True)]) == Span(4, 4, 9, True)
