@@ -16,8 +16,7 @@ from nbgpu.errors import (
     UnavailableError,
     UsageError,
 )
-
-__version__ = "0.1.0"
+from nbgpu.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from nbgpu.binding import Binding, Device, bind, list_devices, release

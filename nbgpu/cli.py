@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from nbgpu import __version__
 from nbgpu.errors import NbgpuError
+from nbgpu.version import __version__
 
 
 def _list(_options: argparse.Namespace) -> int:

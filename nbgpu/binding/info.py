@@ -6,7 +6,6 @@ import platform
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from nbgpu import __version__
 from nbgpu.binding import inventory, mask, policy
 from nbgpu.binding.device import Device
 from nbgpu.binding.request import Request
@@ -15,6 +14,7 @@ from nbgpu.frameworks import census
 from nbgpu.frameworks.census import Library
 from nbgpu.hardware import claim, host, nvml, offer
 from nbgpu.result import Result
+from nbgpu.version import __version__
 
 _LOGGED = ("label", "uuid", "name", "memory_total", "compute_capability", "mine", "error")
 

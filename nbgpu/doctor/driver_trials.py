@@ -4,7 +4,7 @@ import ctypes
 import importlib.metadata
 import os
 import time
-from ctypes import byref, c_size_t, c_uint64, c_void_p
+from ctypes import c_size_t, c_uint64, c_void_p
 
 from nbgpu.binding.mask import HIDE_ALL, MASK
 from nbgpu.doctor.report import Verdict
@@ -130,7 +130,7 @@ def wait_covers_side_stream() -> Verdict:
     arguments = (c_void_p * 1)(ctypes.addressof(length))
 
     def launch() -> None:
-        driver.call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, stream, byref(arguments), None)
+        driver.call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, None)
 
     began = time.perf_counter()
     launch()

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from nbgpu import __version__
 from nbgpu.binding import environment, inventory, leases, mask
 from nbgpu.binding.acquire import acquire
 from nbgpu.binding.device import Device
@@ -18,6 +17,7 @@ from nbgpu.doctor.report import Check, Report, Verdict
 from nbgpu.errors import NbgpuError
 from nbgpu.frameworks import census
 from nbgpu.hardware import child, claim, cuda, host
+from nbgpu.version import __version__
 
 _BUDGET_S = 55
 _DRIVER_TIMEOUT_S = 15
