@@ -20,8 +20,7 @@ from nbgpu.hardware import child, claim, cuda, host
 from nbgpu.version import __version__
 
 _BUDGET_S = 55
-_DRIVER_TIMEOUT_S = 15
-_SHORTEST_TRIAL_S = 3
+_FAIR_TIMEOUT_S = 15  # a trial that outlasts this has hung
 _MOST_AT_ONCE = 3  # each has a context of several hundred MiB
 _REPORT_IT = "Please report this, with the output of `nbgpu doctor --json`."
 _BY_UUID = f"Set {mask.MASK} to the GPU's UUID before starting Python. {_REPORT_IT}"
@@ -62,14 +61,12 @@ def _trials(uuid: str | None) -> Iterator[_Trial]:
 
 
 def _run(trial: _Trial, env: Mapping[str, str], timeout: float) -> Check:
-    if timeout < _SHORTEST_TRIAL_S:
-        return Check(
-            trial.name, "skipped", "the minute was up", "Run it again: caches are warm now."
-        )
     try:
         verdict = Verdict(*child.ask(trial.function, *trial.arguments, timeout=timeout, env=env))
     except child.ChildError as error:
         verdict = Verdict("fail", str(error))
+        if isinstance(error, child.ChildTimeoutError) and timeout < _FAIR_TIMEOUT_S:
+            verdict = Verdict("skipped", "the minute was up", "Run it again: caches are warm now.")
     fix = verdict.fix or (trial.fix if verdict.status == "fail" else None)
     return Check(trial.name, verdict.status, verdict.reason, fix)
 
@@ -109,7 +106,7 @@ def examine() -> Report:
     """Run every check, in child processes, within a minute. This process's CUDA is untouched."""
     deadline = time.monotonic() + _BUDGET_S
     first = _Trial("driver", driver_trials.driver_answers, (), "Check that `nvidia-smi` works.")
-    driver = _run(first, os.environ, _DRIVER_TIMEOUT_S)
+    driver = _run(first, os.environ, _FAIR_TIMEOUT_S)
     with ExitStack() as stack:
         gpu, device, variables = _find_gpu(driver, stack)
         env = dict(os.environ) | variables
@@ -117,7 +114,7 @@ def examine() -> Report:
         def run(trial: _Trial) -> Check:
             if trial.needs_gpu and device is None:
                 return Check(trial.name, "skipped", "there is no GPU to test on")
-            return _run(trial, env, deadline - time.monotonic())
+            return _run(trial, env, max(0, deadline - time.monotonic()))
 
         exclusive = device is not None and device.compute_mode == "exclusive"
         at_once = 1 if exclusive else min(_MOST_AT_ONCE, host.usable_cores())

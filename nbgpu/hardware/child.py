@@ -21,6 +21,10 @@ class ChildError(NbgpuError):
     """The child raised, crashed or ran out of time."""
 
 
+class ChildTimeoutError(ChildError):
+    pass
+
+
 def ask(
     function: Callable[..., Any],
     *arguments: Any,
@@ -42,7 +46,7 @@ def ask(
             env=env,
         )
     except subprocess.TimeoutExpired:
-        raise ChildError(f"no answer within {timeout:g} s") from None
+        raise ChildTimeoutError(f"no answer within {timeout:.0f} s") from None
     _, found, answer = done.stdout.rpartition(_ANSWER)
     if not found:
         last_words = done.stderr.strip().rpartition("\n")[2]
