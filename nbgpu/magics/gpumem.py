@@ -122,10 +122,10 @@ class GpuMemMagic(Magic):
             if where := ran_out(error):
                 from IPython.display import display
 
-                from nbgpu.magics.leftovers import roots
+                from nbgpu.memory.roots import roots_of
                 from nbgpu.memory.shortage import shortage
 
-                display(shortage(roots(self.shell), on_host=where == "host"))
+                display(shortage(roots_of(self.shell.user_ns), on_host=where == "host"))
 
     @line_cell_magic
     def gpumem(self, line: str, cell: str | None = None) -> Any:
@@ -153,23 +153,23 @@ class GpuMemMagic(Magic):
 
             if options.once:
                 return self.deliver(clustered.memory_once(client, label), options)
-            return clustered.memory_live(client)
-        if once:
+            clustered.memory_live(client)
+        elif once:
             from nbgpu.memory import memory_usage
 
             return self.deliver(memory_usage(label=label), options)
-        self._watch().show_panel()
+        else:
+            self._watch().show_panel()
         return None
 
     def _answer(self, command: str, options: argparse.Namespace) -> object:
-        from nbgpu.magics import leftovers
-        from nbgpu.memory import history, holders, memory_usage
+        from nbgpu.memory import freeing, history, holders, memory_usage
 
         if command == "vars":
             budget = holders.BUDGET_S if options.budget is None else options.budget
-            return holders.find_holders(leftovers.roots(self.shell), budget)
+            return holders.memory_holders(self.shell.user_ns, budget=budget)
         if command == "free":
-            return leftovers.free_leftovers(self.shell)
+            return freeing.free(self.shell.user_ns)
         from nbgpu.views.memory_plot import figure
 
         return figure(history.HISTORY, [device.uuid for device in memory_usage()])

@@ -6,10 +6,11 @@ from typing import Any
 
 from IPython.display import display, update_display
 
-from nbgpu.magics import leftovers
 from nbgpu.magics.cell_events import CellEvents
+from nbgpu.memory.freeing import free
 from nbgpu.memory.history import HISTORY
 from nbgpu.memory.holders import find_holders
+from nbgpu.memory.roots import roots_of
 from nbgpu.memory.tracking import MemoryTracker, track_memory
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -35,8 +36,8 @@ class Watch:
             from nbgpu.views.panel.widgets import Panel
 
             self._panel = Panel(
-                lambda devices: find_holders(leftovers.roots(self._shell), devices=devices),
-                lambda: leftovers.free_leftovers(self._shell),
+                lambda devices: find_holders(roots_of(self._shell.user_ns), devices=devices),
+                lambda: free(self._shell.user_ns),
             )
             self._panel.cell_began()
             self._listen()

@@ -1,13 +1,16 @@
 """Gives back the memory that nothing but tracebacks, outputs and caches hold."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from types import FrameType
+from typing import cast
 
 from nbgpu import frameworks
 from nbgpu.memory import tracebacks
-from nbgpu.memory.holders import BUDGET_S, TRACEBACK, Roots, walker_for
+from nbgpu.memory.holders import BUDGET_S, walker_for
+from nbgpu.memory.roots import EARLIER, TRACEBACK, Roots, forget_outputs, main_namespace, roots_of
 from nbgpu.memory.usage import DeviceMemory, MemoryUsage, memory_usage
 from nbgpu.result import Result
 
@@ -31,22 +34,20 @@ def _returned(before: DeviceMemory, after: DeviceMemory) -> int:
 
 
 def _drop_tracebacks(roots: Roots) -> bool:
-    errors = [e for e in roots.leftovers.get(TRACEBACK, ()) if isinstance(e, BaseException)]
-    if errors:
-        # An error that the user kept in a variable is theirs, with all that it holds.
-        theirs = walker_for(roots, BUDGET_S).walk(list(roots.variables.values())).seen
-        tracebacks.clear_frames(errors, spare=theirs)
+    if TRACEBACK not in roots.leftovers:
+        return False
+    # An error that the user kept in a variable is theirs, with all that it holds.
+    theirs = walker_for(roots, BUDGET_S, ()).walk(list(roots.variables.values())).seen
+    frames = cast(list[FrameType], roots.leftovers[EARLIER])
+    tracebacks.clear(frame for frame in frames if id(frame) not in theirs)
     tracebacks.forget_last()
-    return bool(errors)
+    return True
 
 
-def free(roots: Callable[[], Roots], forget: Callable[[], int] = lambda: 0) -> FreedMemory:
-    """`forget` drops a shell's own references, and returns how many outputs it dropped.
-
-    `roots` is a function because a caller that held them would keep the leftovers alive.
-    """
+def free(namespace: Mapping[str, object]) -> FreedMemory:
     before = {device.uuid: device for device in memory_usage()}
-    traceback_dropped, outputs_dropped = _drop_tracebacks(roots()), forget()
+    traceback_dropped = _drop_tracebacks(roots_of(namespace))
+    outputs_dropped = forget_outputs(namespace)
     gc.collect()
     for adapter in frameworks.loaded():
         with suppress(Exception):  # what a broken library keeps shows in the result
@@ -61,8 +62,8 @@ def free(roots: Callable[[], Roots], forget: Callable[[], int] = lambda: 0) -> F
 
 
 def free_memory() -> FreedMemory:
-    """Drop the last traceback, collect garbage and empty the libraries' caches.
+    """Drop the last traceback and a notebook's output cache, and empty the libraries' caches.
 
-    No variable is touched. In a notebook `%gpumem free` also drops the output cache.
+    No variable is touched.
     """
-    return free(lambda: Roots.of(None))
+    return free(main_namespace())

@@ -1,23 +1,21 @@
 """Which variables hold device memory."""
 
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from nbgpu import frameworks
 from nbgpu.errors import UsageError
 from nbgpu.frameworks.base import Address, Pool, Storage
-from nbgpu.memory import tracebacks
 from nbgpu.memory.host_arrays import HostArrays
 from nbgpu.memory.look import read_pools
+from nbgpu.memory.roots import Roots, main_namespace, roots_of
 from nbgpu.memory.usage import DeviceMemory, memory_usage
 from nbgpu.memory.walk import Found, Walker, type_name
 from nbgpu.result import Result
 from nbgpu.units import parse_duration
 
 BUDGET_S = 0.6
-TRACEBACK, OUTPUTS = "the last traceback", "the output cache"
 
 _Block = tuple[str, Hashable]  # device and key
 
@@ -64,24 +62,8 @@ class MemoryHolders(Result):
 
     @property
     def freeable(self) -> int:
-        """The most that freeing can return: leftovers and caches."""
+        """About what freeing would return: leftovers and caches."""
         return self.cached + sum(holder.size for holder in self.holders if holder.leftover)
-
-
-@dataclass(frozen=True)
-class Roots:
-    """Where a search starts, and what it must not enter."""
-
-    variables: Mapping[str, object]
-    leftovers: Mapping[str, Sequence[object]] = field(default_factory=dict)
-    opaque: Collection[object] = ()
-
-    @classmethod
-    def of(cls, namespace: Mapping[str, object] | None) -> "Roots":
-        namespace = vars(sys.modules["__main__"]) if namespace is None else namespace
-        if not isinstance(namespace, Mapping):
-            raise UsageError(f"Expected a mapping such as globals(), not {type_name(namespace)}.")
-        return cls(dict(namespace), {TRACEBACK: tracebacks.last_errors()}, [namespace])
 
 
 class _Ledger:
@@ -109,7 +91,6 @@ class _Ledger:
 
     def charge(self, name: str, kind: str | None, found: Found) -> Holder:
         blocks = {self._block_of[s.device, s.key] for s, _ in found.storages}
-        blocks = {block for block in blocks if block[0] in self._labels}
         sizes: Counter[str] = Counter()
         for block in blocks:
             sizes[self._owners.setdefault(block, name)] += self._sizes[block]
@@ -125,8 +106,8 @@ class _Ledger:
         return max(0, pool.in_use - counted)
 
 
-def walker_for(roots: Roots, budget: float) -> Walker:
-    return Walker([*frameworks.loaded(), HostArrays()], roots.opaque, budget)
+def walker_for(roots: Roots, budget: float, devices: Collection[str]) -> Walker:
+    return Walker([*frameworks.loaded(), HostArrays()], devices, roots.opaque, budget)
 
 
 def find_holders(
@@ -134,7 +115,8 @@ def find_holders(
 ) -> MemoryHolders:
     """Count what lies on `devices`, which default to those of `memory_usage`."""
     devices = memory_usage().devices if devices is None else devices
-    walker = walker_for(roots, budget)
+    labels = {device.uuid: device.label for device in devices}
+    walker = walker_for(roots, budget, labels)
     # An array's own name says more than that of a container which holds it too.
     variables = sorted(roots.variables.items(), key=lambda item: not walker.adapter_for(item[1]))
     searches: list[tuple[str, str | None, Found]] = [
@@ -142,7 +124,6 @@ def find_holders(
     ]
     searches += [(name, None, walker.walk(held)) for name, held in roots.leftovers.items()]
 
-    labels = {device.uuid: device.label for device in devices}
     ledger = _Ledger([entry for *_, found in searches for entry in found.storages], labels)
     charged = [ledger.charge(*search) for search in searches if search[2].storages]
     holders = [holder for holder in charged if holder.size or (holder.shared and holder.type)]
@@ -162,4 +143,7 @@ def memory_holders(
     `namespace` defaults to the main module's variables. The search stops after `budget`
     seconds, and the result then names what it left unfinished.
     """
-    return find_holders(Roots.of(namespace), parse_duration(budget))
+    namespace = main_namespace() if namespace is None else namespace
+    if not isinstance(namespace, Mapping):
+        raise UsageError(f"Expected a mapping such as globals(), not {type_name(namespace)}.")
+    return find_holders(roots_of(namespace), parse_duration(budget))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from nbgpu.frameworks.base import CPU
-from nbgpu.memory.holders import MemoryHolders, Roots, find_holders
+from nbgpu.memory.holders import MemoryHolders, find_holders
 from nbgpu.memory.look import look
+from nbgpu.memory.roots import Roots
 from nbgpu.memory.sources import HOST
 from nbgpu.memory.usage import DeviceMemory, measure, memory_usage
 from nbgpu.result import Result

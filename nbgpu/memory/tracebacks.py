@@ -1,15 +1,15 @@
-"""The last error, whose traceback keeps every local of every failed call alive."""
+"""Tracebacks, which keep every local of every failed call alive."""
 
 import gc
 import inspect
 import sys
-import traceback
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
+from traceback import walk_stack
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 
 _LAST = ("last_exc", "last_value", "last_traceback", "last_type")
-_RESUMABLE = (GeneratorType, CoroutineType, AsyncGeneratorType)
+_KINDS = set(map(id, (FrameType, GeneratorType, CoroutineType, AsyncGeneratorType)))
 
 
 def last_errors() -> list[BaseException]:
@@ -17,44 +17,33 @@ def last_errors() -> list[BaseException]:
     return [error for error in kept if isinstance(error, BaseException)]
 
 
-def chain(errors: Iterable[BaseException]) -> Iterator[BaseException]:
-    """Yield the errors, their causes and contexts, and the members of any group."""
-    pending, seen = list(errors), set()
-    while pending:
-        error = pending.pop()
-        if id(error) not in seen:
-            seen.add(id(error))
-            yield error
-            members = getattr(error, "exceptions", ())
-            linked = (
-                error.__cause__,
-                error.__context__,
-                *(members if type(members) is tuple else ()),
-            )
-            pending += [other for other in linked if isinstance(other, BaseException)]
-
-
 def forget_last() -> None:
     for name in _LAST:
         vars(sys).pop(name, None)
 
 
-def clear_frames(errors: Iterable[BaseException], spare: Container[int]) -> None:
-    """Empty the failed calls, except for frames whose id is in `spare`.
+def ended_calls() -> list[FrameType]:
+    """Return the frames that outlive their calls.
 
-    Dropping the error is not enough: libraries keep references to such frames by accident.
+    Following the last error would miss some: libraries keep earlier ones by accident, as CuPy
+    does while its first traceback is printed.
     """
-    frames = [
-        frame
-        for error in chain(errors)
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-        if id(frame) not in spare and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    found = [value for value in gc.get_objects() if id(type(value)) in _KINDS]
+    generators = [value for value in found if type(value) is not FrameType]
+    unfinished = set(map(id, gc.get_referents(*generators)))
+    # No local may hold this call's own frame: that cycle would keep its callers' locals alive.
+    unfinished |= {id(f) for top in sys._current_frames().values() for f, _ in walk_stack(top)}
+    return [
+        value
+        for value in found
+        if type(value) is FrameType
+        and id(value) not in unfinished
+        and value.f_code.co_flags & inspect.CO_OPTIMIZED  # a function's, not a module's
     ]
-    # Clearing the frame of a generator that is only suspended would end it.
-    alive = [owner for owner in gc.get_referrers(*frames) if type(owner) in _RESUMABLE]
-    suspended = {id(held) for held in gc.get_referents(*alive) if type(held) is FrameType}
+
+
+def clear(frames: Iterable[FrameType]) -> None:
     for frame in frames:
-        if id(frame) not in suspended:
-            with suppress(RuntimeError):  # it is still running
-                frame.clear()
-                frame.f_locals  # noqa: B018 (before Python 3.13, reading this updates a stale copy)
+        with suppress(RuntimeError):  # it is running after all, on a greenlet
+            frame.clear()
+            frame.f_locals  # noqa: B018 (before Python 3.13, reading this updates a stale copy)

@@ -10,7 +10,8 @@ import sys
 import time
 import types
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,9 +42,22 @@ class Found:
 
 
 class Walker:
-    """All walks share one budget of processor seconds. None enters `opaque` or a module."""
+    """Finds storage on `devices`, and never enters `opaque` or a module.
 
-    def __init__(self, adapters: Iterable[Framework], opaque: Iterable[object], budget: float):
+    All its walks share one budget of processor seconds.
+    """
+
+    def __init__(
+        self,
+        adapters: Iterable[Framework],
+        devices: Container[str],
+        opaque: Iterable[object],
+        budget: float,
+    ) -> None:
+        self._devices = devices
+        self._arrays: list[object] = []  # an adapter may make these on demand; their ids must last
+        # Many variables lead into one large graph, such as a figure. It is walked only once.
+        self._walked: dict[int, Found] = {}
         self._deadline = time.thread_time() + budget
         self._leaves = set(map(id, _LEAVES))
         self._adapters: dict[int, Framework | None] = {}
@@ -62,7 +76,6 @@ class Walker:
     def walk(self, roots: Sequence[object]) -> Found:
         found, visited = Found(), 0
         pending = deque([list(roots)])
-        arrays: list[object] = []  # an adapter may make these on demand, and their ids must last
         while pending:
             batch = pending.popleft()
             for start in range(0, len(batch), _CHUNK):
@@ -71,17 +84,23 @@ class Walker:
                     return found
                 chunk = batch[start : start + _CHUNK]
                 visited += len(chunk)
-                if children := self._visit(chunk, found, arrays):
+                if children := self._visit(chunk, found):
                     pending.append(children)
-        if not found.storages and not arrays:
-            self._barren |= found.seen  # many variables lead into the same figure or logger
+        if not found.storages:
+            self._barren |= found.seen
+        elif len(roots) == 1 and len(found.seen) > _CHUNK:
+            self._walked[id(roots[0])] = found
         return found
 
-    def _visit(self, chunk: list[Any], found: Found, arrays: list[object]) -> list[object]:
+    def _visit(self, chunk: list[Any], found: Found) -> list[object]:
         """Return what the chunk refers to. This is the hot path, so it works on whole lists."""
         leaves, seen, barren = self._leaves, found.seen, self._barren
         chunk = [value for value in chunk if id(type(value)) not in leaves]
         fresh = dict(zip(map(id, chunk), chunk, strict=True))
+        for key in self._walked.keys() & fresh.keys():
+            if key not in seen:
+                seen |= self._walked[key].seen
+                found.storages += self._walked[key].storages
         for key in seen.intersection(fresh) | barren.intersection(fresh):
             del fresh[key]
         seen.update(fresh)
@@ -93,12 +112,22 @@ class Walker:
         began, containers, attached = time.thread_time(), [], list[object]()
         for value in chunk:
             if adapter := self.adapter_for(value):
-                arrays.append(value)
-                attached += _open(adapter, value, found)
+                attached += self._open(adapter, value, found)
             elif not _is_class(value) or _is_users_class(value):
                 containers.append(value)
         self._deadline -= time.thread_time() - began  # adding arrays up takes as long again
         return gc.get_referents(*containers) + attached
+
+    def _open(self, adapter: Framework, array: object, found: Found) -> Iterable[object]:
+        self._arrays.append(array)
+        with suppress(Exception):  # an exotic or half-built array costs its own size only
+            here = [
+                storage for storage in adapter.storages(array) if storage.device in self._devices
+            ]
+            found.storages += [(storage, adapter.name) for storage in here]
+        with suppress(Exception):
+            return adapter.attachments(array)
+        return ()
 
 
 def _is_class(value: object) -> bool:
@@ -118,14 +147,3 @@ def _is_users_class(kind: type) -> bool:
     except AttributeError:
         return False
     return type(module) is str and module == "__main__"
-
-
-def _open(adapter: Framework, array: object, found: Found) -> Iterable[object]:
-    try:  # noqa: SIM105 (this runs for every array, and `suppress` is slow)
-        found.storages += [(storage, adapter.name) for storage in adapter.storages(array)]
-    except Exception:  # an exotic or half-built array costs its own size only
-        pass
-    try:
-        return adapter.attachments(array)
-    except Exception:
-        return ()

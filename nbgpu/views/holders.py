@@ -55,11 +55,11 @@ def _remarks(found: MemoryHolders) -> Iterable[str]:
     if found.elsewhere >= MIB:
         yield (
             f"{format_size(found.elsewhere)} more is in use where no variable was seen to reach "
-            "it: in an autograd graph, a module's globals or a library's workspace, say."
+            "it: in an autograd graph, a module's globals or uncollected garbage, say."
         )
     if found.freeable:
         cached = f", of which the pools cache {format_size(found.cached)}" if found.cached else ""
-        yield f"`%gpumem free` would return up to {format_size(found.freeable)}{cached}."
+        yield f"`%gpumem free` would return about {format_size(found.freeable)}{cached}."
 
 
 @as_text.register
@@ -124,9 +124,11 @@ def _shortage_lines(shortage: Shortage) -> Iterable[str]:
         sizes = [f"{name} {format_size(h.size)}" for name, h in zip(names, top, strict=True)]
         yield f"Largest holders: {', '.join(sizes)}. `%gpumem vars` lists them all."
     if found.freeable:
-        yield f"`%gpumem free` would return up to {format_size(found.freeable)}."
-    else:
+        yield f"`%gpumem free` would return about {format_size(found.freeable)}."
+    elif found.elsewhere < MIB and not found.unfinished:
         yield "`%gpumem free` would return nothing."
+    else:
+        yield "Not all that is in use could be traced. `%gpumem free` may return some of it."
 
 
 @as_text.register

@@ -44,7 +44,7 @@ def test_memory_returns_in_the_same_cell_after_running_out(kernel, machine, libr
     hint = notebook.fail(TRAIN).text
     assert "other users and processes 10.0 GiB" in hint
     assert "the last traceback 40.0 GiB, `weights` 2.0 GiB" in hint
-    assert "`%gpumem free` would return up to 40.0 GiB" in hint
+    assert "`%gpumem free` would return about 40.0 GiB" in hint
 
     notebook.run(f"gc.collect(); {usual_recipe}")
     assert notebook.value("nbgpu.memory_usage()[0].own") > 42 * GIB
@@ -55,8 +55,19 @@ def test_memory_returns_in_the_same_cell_after_running_out(kernel, machine, libr
     assert "Returned 40.0 GiB" in reply.text and "`%debug` is gone" in reply.text
 
 
-def test_outputs_and_chained_tracebacks_die_in_the_same_cell(kernel):
-    notebook = kernel()
+@pytest.mark.cupy
+def test_running_out_twice_leaves_nothing_behind_either(kernel, machine):
+    notebook = kernel(machine(SHARED))
+    notebook.run(LIBRARIES["cupy"][0])
+    notebook.fail(TRAIN)
+    hint = notebook.fail(TRAIN).text
+    assert "earlier tracebacks 40.0 GiB" in hint and "would return about 40.0 GiB" in hint
+    assert "Returned 40.0 GiB" in notebook.run("%gpumem free").text
+
+
+@pytest.mark.parametrize("free", ["%gpumem free", "import nbgpu; print(nbgpu.free_memory())"])
+def test_outputs_and_chained_tracebacks_die_in_the_same_cell(kernel, free):
+    notebook = kernel(load=free.startswith("%"))
     notebook.run(GHOSTS)
     notebook.run("make()")
     notebook.run("make()")
@@ -73,7 +84,7 @@ def test_outputs_and_chained_tracebacks_die_in_the_same_cell(kernel):
         outer()
     """)
     assert notebook.value(ALIVE) == [True] * 4
-    reply = notebook.run(f"%gpumem free\nprint({ALIVE})")
+    reply = notebook.run(f"{free}\nprint({ALIVE})")
     assert str([False] * 4) in reply.stdout and "Dropped 2 cached outputs" in reply.text
     notebook.run("41 + 1")
     assert notebook.value("_, list(Out.values())") == (42, [42])

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from nbgpu import UsageError, memory_holders
-from nbgpu.memory.holders import Roots, find_holders
+from nbgpu.memory.holders import find_holders
+from nbgpu.memory.roots import Roots
 from nbgpu.memory.usage import DeviceMemory
 from nbgpu.units import GIB, MIB
 
@@ -95,6 +96,13 @@ def test_it_says_when_it_stopped_early_and_still_searches_the_rest():
     assert "Stopped early in huge" in str(found)
 
 
+def test_many_ways_into_one_large_graph_do_not_use_up_the_budget():
+    figure = [block()]
+    figure += [[figure] for _ in range(50_000)]
+    found = search(budget=0.6, figure=figure, **{f"axes{n}": figure[n] for n in range(1, 41)})
+    assert (found.unfinished, found.total, len(found)) == ((), 1000, 41)
+
+
 def test_names_stay_text():
     found = search(**{"<img src=x>\x1b[2J": block()})
     assert "<img" not in found._repr_html_() and "\x1b" not in str(found)
@@ -103,6 +111,17 @@ def test_names_stay_text():
 def test_a_namespace_must_be_a_mapping():
     with pytest.raises(UsageError, match="mapping such as globals"):
         memory_holders([block()])
+
+
+def test_looking_keeps_nothing_alive(kernel):
+    notebook = kernel()
+    notebook.run("import gc, weakref, numpy\n%gpumem")
+    notebook.run("x = numpy.zeros(1000); ghost = weakref.ref(x); gc.disable()")
+    notebook.fail("bytearray(2**60)")
+    notebook.run("%gpumem vars")
+    notebook.run("%%gpumem\nx.sum();")
+    notebook.run("del x")
+    assert notebook.value("ghost() is None")
 
 
 @pytest.mark.cupy
@@ -127,7 +146,7 @@ def test_cupy_arrays_and_what_only_the_shell_holds(kernel, machine):
         ("state", GIB),
     ]
     assert "shares 2.0 GiB with x" in reply.text and "5.0 GiB more is in use" in reply.text
-    assert "would return up to 7.0 GiB" in reply.text
+    assert "would return about 7.0 GiB" in reply.text
 
 
 @pytest.mark.torch
