@@ -15,5 +15,5 @@ class OutOfMemoryError(NbgpuError, MemoryError):
 def out_of_memory(size: int, where: str) -> OutOfMemoryError:
     return OutOfMemoryError(
         f"Out of memory: no room for {format_size(size)} on {where}.\n"
-        "Use a smaller array, or see `%gpumem vars` and `%gpumem free`."
+        "Use a smaller array, or delete others: `%gpumem vars` lists them."
     )

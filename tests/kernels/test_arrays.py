@@ -77,7 +77,7 @@ def test_bad_allocations(refused):
     }.items():
         refused(UsageError, pattern, call)
     for shape in (2**45, 2**64, (10**200,) * 2, (0, 2**40, 2**40)):
-        refused(kernels.OutOfMemoryError, "%gpumem free", lambda shape=shape: kernels.zeros(shape))
+        refused(kernels.OutOfMemoryError, "%gpumem vars", lambda shape=shape: kernels.zeros(shape))
     assert issubclass(kernels.OutOfMemoryError, MemoryError)
     assert issubclass(kernels.OutOfMemoryError, NbgpuError)
 

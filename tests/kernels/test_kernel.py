@@ -115,7 +115,7 @@ def test_a_compile_error_has_the_users_line_number(shipped_device, source, line)
     ("source", "pattern"),
     [
         ("__device__ void f() { __syncthreads(); } __global__ void k() { f(); }", "in the body"),
-        ("__global__ void k() { [] { __syncthreads(); }(); }", "cannot be a coroutine"),
+        ("__global__ void k() { []() -> void { __syncthreads(); }(); }", "cannot be a coroutine"),
         ("__global__ void k() { __shfl_down_sync(~0u, 1, 1); }", "__shfl_down_sync"),
         ("__device__ void f(); __global__ void k() { f(); }", "not defined|undefined"),
     ],

@@ -113,8 +113,8 @@ template <class = void> struct coroutine_handle {
 };
 }  // namespace std
 
-#define NBGPU_ENTRY(...)                                                                            \
+#define NBGPU_ENTRY(...)                                                                           \
   NBGPU_EXPORT void nbgpu_run(const nbgpu::Launch& launch, nbgpu::Count first, nbgpu::Count end) { \
-    constexpr auto kernel = &::__VA_ARGS__;                                                         \
-    nbgpu::run_blocks<kernel>(launch, first, end, kernel, nbgpu::indices(kernel));                  \
+    constexpr auto kernel = &::__VA_ARGS__;                                                        \
+    nbgpu::run_blocks<kernel>(launch, first, end, kernel, nbgpu::indices(kernel));                 \
   }

@@ -6,6 +6,7 @@
 //
 // Set for each device: THREADS in a block, LANES, FILTERS, PIXELS, and STAGED, the number of
 // taps whose weights a block brings into shared memory at a time (0 where a cache does that).
+// The launch bounds let a GPU's compiler use all the registers that 3 resident blocks can have.
 #include "lanes.cuh"
 
 __device__ __forceinline__ void accumulate(

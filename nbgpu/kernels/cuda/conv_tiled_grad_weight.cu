@@ -32,7 +32,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) conv_tiled_grad_weight(
     for (int p = threadIdx.x * LANES; p < count * LANES; p += THREADS * LANES) {
       Lanes gradient[FILTERS];
 #pragma unroll
-      for (int f = 0; f < FILTERS; f++) gradient[f] = *(const Lanes*)(gradients + dy_offsets[f] + p);
+      for (int f = 0; f < FILTERS; f++) {
+        gradient[f] = *(const Lanes*)(gradients + dy_offsets[f] + p);
+      }
 #pragma unroll
       for (int t = 0; t < TAPS; t++) {
         Lanes value = *(const Lanes*)(pixels + x_offsets[t] + p);

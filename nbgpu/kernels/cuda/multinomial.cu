@@ -13,7 +13,8 @@ extern "C" __global__ void multinomial(
     for (int k = 0; k < columns; k++) {
       int count = 0;
       if (chances[k] > 0) {
-        count = k == last || chances[k] >= mass ? left : successes(substream, left, chances[k] / mass);
+        const bool takes_all = k == last || chances[k] >= mass;
+        count = takes_all ? left : successes(substream, left, chances[k] / mass);
         mass -= chances[k];
       }
       out[row * columns + k] = count;
