@@ -19,7 +19,7 @@ _answers: dict[tuple[str | None, str | None], tuple[Gpu, ...]] = {}
 
 
 def start_cuda() -> cuda.Driver | None:
-    """Initialise CUDA, or return None if it offers no device. For child processes only."""
+    """Initialise CUDA, or return None if it offers no device. This fixes the visible GPUs."""
     try:
         driver = cuda.Driver(ctypes.CDLL(cuda.LIBRARY))
     except OSError:

@@ -1,6 +1,5 @@
 """Which device a call runs on. It is decided at each call, so that it follows the binding."""
 
-import ctypes
 import os
 import threading
 from dataclasses import dataclass
@@ -9,14 +8,11 @@ from importlib.util import find_spec
 
 from nbgpu import frameworks
 from nbgpu.errors import DriverError
-from nbgpu.hardware import claim, cuda, host
+from nbgpu.hardware import claim, cuda, host, offer
 from nbgpu.kernels.cpu.adapter import Adapter
 from nbgpu.kernels.cpu.device import CpuDevice
 from nbgpu.kernels.device import Device
 from nbgpu.kernels.gpu import GpuDevice
-
-# CUDA_ERROR_STUB_LIBRARY is a toolkit's placeholder for a driver, and CUDA_ERROR_NO_DEVICE.
-_NO_GPU_CODES = (34, 100)
 
 _starting = threading.Lock()
 _cpu: CpuDevice | None = None
@@ -36,16 +32,12 @@ def _gpu_is_usable() -> bool:
     if find_spec("cupy") is None:
         return False
     try:
-        driver = cuda.Driver(ctypes.CDLL(cuda.LIBRARY))
-    except OSError:
-        return False
-    code = driver.library.cuInit(0)
-    if code and code not in _NO_GPU_CODES:
+        return offer.start_cuda() is not None
+    except cuda.CudaError as error:
         raise DriverError(
-            f"The NVIDIA driver does not work: {driver.error('cuInit', code)}\n"
+            f"The NVIDIA driver does not work: {error}\n"
             "Try `%gpu doctor`, or `%gpu cpu` to run the kernels on the CPU."
-        )
-    return not code and driver.device_count() > 0
+        ) from None
 
 
 def _on_gpu() -> bool:
