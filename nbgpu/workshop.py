@@ -1,0 +1,89 @@
+"""`nbgpu workshop`: hand a learner the notebooks, and open JupyterLab on them."""
+
+import json
+import shlex
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from nbgpu.errors import UnavailableError, UsageError
+
+_PACKAGE = Path(__file__).parent
+_HOMES = (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks")  # in a wheel; in a checkout
+
+
+def _originals() -> list[Path]:
+    for home in _HOMES:
+        if found := sorted(home.glob("*.ipynb")):
+            return found
+    raise UnavailableError("This copy of nbgpu has no notebooks. Install it again.")
+
+
+def _without_outputs(original: Path) -> bytes:
+    """The stored outputs are another machine's, and would give the predictions away."""
+    notebook = json.loads(original.read_bytes())
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            cell.update(outputs=[], execution_count=None)
+    return f"{json.dumps(notebook, indent=1, ensure_ascii=False)}\n".encode()
+
+
+def _create(path: Path, contents: bytes) -> bool:
+    """Write a new file, or return False if the name is taken."""
+    try:
+        file = path.open("xb")
+    except FileExistsError:
+        return False
+    try:
+        with file:
+            file.write(contents)
+    except BaseException:
+        path.unlink()  # the next run would take half a notebook for the learner's work
+        raise
+    return True
+
+
+def _copy(originals: list[Path], folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        kept = [o.name for o in originals if not _create(folder / o.name, _without_outputs(o))]
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise UsageError(
+            f"Cannot copy the notebooks to {folder}: {cause}. Try `nbgpu workshop OTHER_FOLDER`."
+        ) from None
+    if copied := len(originals) - len(kept):
+        print(f"Copied {copied} notebook{'s' * (copied > 1)} to {folder}.")
+    if kept:
+        names = ", ".join(kept) if copied else f"the notebooks in {folder}"
+        print(f"Kept {names} unchanged. For a fresh copy of one, rename it and run this again.")
+
+
+def _missing() -> list[str]:
+    needs = ["scipy"] if find_spec("cupy") else ["scipy", "ziglang"]
+    return [name for name in needs if not find_spec(name)]
+
+
+def _launch(folder: Path, first: str) -> None:
+    if not find_spec("jupyterlab"):
+        raise UnavailableError("JupyterLab is not installed: `pip install jupyterlab`.")
+    # In this process, so that Ctrl-C and other signals reach the server as they usually do.
+    arguments = [f"--LabApp.default_url=/lab/tree/{first}", str(folder.absolute())]
+    try:
+        import_module("jupyterlab.labapp").main(arguments)
+    except SystemExit as stop:
+        if stop.code:
+            raise UnavailableError(
+                f"JupyterLab did not start. Run `jupyter lab {shlex.quote(str(folder))}` "
+                "with the options that it needs."
+            ) from None
+
+
+def run(folder: Path, launch: bool) -> int:
+    originals = _originals()
+    _copy(originals, folder)
+    if missing := _missing():
+        print(f"The notebooks also need: `pip install {' '.join(missing)}`.")
+    if launch:
+        _launch(folder, originals[0].name)
+    return 0

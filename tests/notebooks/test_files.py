@@ -1,0 +1,101 @@
+"""What is committed: the notebooks with their outputs, the script that makes those, and binder/."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nbgpu
+from nbgpu import kernels
+
+ROOT = Path(__file__).parents[2]
+
+
+def assert_ready_to_read(path):
+    text = path.read_text(encoding="utf-8")
+    code = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
+    assert re.search(r"come from: [CG]PU \(", text)
+    assert len(text) < 400_000
+    assert "vnd.jupyter.widget" not in text
+    assert '"stderr"' not in text
+    assert "✓ Correct.\\n" not in text
+    assert not re.search(r"[\s\"'(]/(home|root|tmp|usr|work|Users)/", text)
+
+
+def test_outputs_are_stored_and_clean(notebooks, name):
+    assert_ready_to_read(notebooks[name].path)
+
+
+def test_only_public_names_are_used(notebooks, name):
+    cells = notebooks[name].cells
+    code = "\n".join(cell.source if cell.is_code else "".join(cell.listings) for cell in cells)
+    assert set(re.findall(r"\bnbgpu\.(\w+)", code)) <= set(nbgpu.__all__)
+    assert set(re.findall(r"\bkernels\.(\w+)", code)) <= set(kernels.__all__)
+    assert set(re.findall(r"from nbgpu import (.*)", code)) == {"kernels"}
+
+
+def test_links_lead_to_notebooks(notebooks, name):
+    links = re.findall(
+        r"\]\((.*?)\)", "".join(c.source for c in notebooks[name].cells if not c.is_code)
+    )
+    assert all((ROOT / "notebooks" / link).is_file() for link in links)
+
+
+def test_each_timing_lesson_has_every_step(notebooks):
+    prose = "\n".join(c.source for c in notebooks["timing-pitfalls"].cells if not c.is_code)
+    lessons = [part for part in prose.split("\n## ") if part[0].isdigit()]
+    steps = "Predict", "Measure naively", "Measure properly", "Explain", "# CuPy", "# PyTorch"
+    assert len(lessons) == 8
+    for lesson in lessons:
+        assert re.search(".*".join([*steps, "### Exercise", "<details>"]), lesson, re.S), lesson
+
+
+@pytest.fixture
+def regenerate(environment):
+    def run(path):
+        command = [sys.executable, ROOT / "scripts/notebooks", path]
+        return subprocess.run(command, env=environment(), capture_output=True, text=True)
+
+    return run
+
+
+@pytest.mark.needs("nbclient", "ziglang")
+def test_one_command_regenerates_the_outputs(notebooks, regenerate, tmp_path):
+    stale = tmp_path / "tour.ipynb"
+    stale.write_bytes(notebooks["tour"].path.read_bytes().replace(b"come from: ", b"came from: "))
+    done = regenerate(stale)
+    assert done.returncode == 0, done.stderr
+    assert_ready_to_read(stale)
+
+
+@pytest.mark.needs("nbclient")
+def test_a_failing_notebook_is_left_as_it_was(notebooks, regenerate, tmp_path):
+    broken = tmp_path / "tour.ipynb"
+    contents = notebooks["tour"].path.read_bytes().replace(b"%load_ext nbgpu", b"1 / 0")
+    broken.write_bytes(contents)
+    done = regenerate(broken)
+    assert done.returncode == 1
+    assert "ZeroDivisionError" in done.stderr
+    assert broken.read_bytes() == contents
+
+
+@pytest.mark.needs("repo2docker")
+def test_binder_copies_the_repository_then_installs_it(tmp_path):
+    shutil.copytree(ROOT / "binder", tmp_path / "binder")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    options = ["--no-build", "--user-id", "1000", "--user-name", "jovyan"]
+    command = [sys.executable, "-m", "repo2docker", *options, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "python=3.12" in done.stdout + done.stderr
+    steps = [
+        r"COPY \S+ src/ ",
+        r'pip install .*-r "binder/requirements.txt"',
+        r"RUN \./binder/postBuild",
+    ]
+    places = [re.search(step, done.stdout).start() for step in steps]
+    assert places == sorted(places)

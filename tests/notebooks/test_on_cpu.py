@@ -1,0 +1,244 @@
+"""Each notebook runs once on the CPU device. Then: does it show what its text says?"""
+
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+
+import harness
+
+pytestmark = pytest.mark.needs("scipy", "ziglang")
+
+TRIES = 4  # a loaded machine can spoil a timing, but not every time
+UNITS = {"ns": 1e-9, "μs": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1}
+
+
+class Lesson:
+    """A notebook after Run All, with its kernel still there."""
+
+    def __init__(self, notebook, kernel):
+        self.notebook, self.kernel, self.value = notebook, kernel, kernel.value
+        self.replies = notebook.run(kernel)
+        process = psutil.Process(kernel.pid)
+        self.cpu_seconds, self.children = sum(process.cpu_times()[:4]), process.children()
+        status = Path(f"/proc/{kernel.pid}/status")
+        peak = status.exists() and re.search(r"VmHWM:\s*(\d+)", status.read_text())
+        self.peak_bytes = int(peak[1]) * 1024 if peak else process.memory_info().rss
+
+    def texts(self, heading):
+        return [self.replies[cell].text for cell in self.notebook.section(heading)]
+
+    def shows(self, heading, holds):
+        """Check a claim about a section's outputs, running the section again if need be."""
+        texts = self.texts(heading)
+        for _ in range(TRIES):
+            if holds(*texts):
+                return
+            texts = [self.kernel.run(cell.source).text for cell in self.notebook.section(heading)]
+        assert holds(*texts), "\n".join(texts)
+
+
+@pytest.fixture(scope="module")
+def lesson(notebooks, tmp_path_factory):
+    lessons = {}
+    with ExitStack() as stack:
+
+        def get(name):
+            if name not in lessons:
+                folder = tmp_path_factory.mktemp(name)
+                own = {"IPYTHONDIR": str(folder), "NBGPU_LEASE_DIR": str(folder / "leases")}
+                kernel = harness.Kernel(os.environ | own | {"CUDA_VISIBLE_DEVICES": ""}, folder)
+                stack.callback(kernel.close)
+                lessons[name] = Lesson(notebooks[name], kernel)
+            return lessons[name]
+
+        yield get
+
+
+def seconds(text, before="", after=""):
+    number, unit = re.search(rf"{before}([\d.]+) ({'|'.join(UNITS)})\b{after}", text).groups()
+    return float(number) * UNITS[unit]
+
+
+def number(text, after):
+    return float(re.search(rf"([\d,.]+) {after}", text)[1].replace(",", ""))
+
+
+def row(text, name):
+    return seconds(text, rf"(?m)^{name} +")
+
+
+def test_run_all_fails_only_where_it_means_to(lesson, name):
+    for cell, reply in lesson(name).replies.items():
+        assert reply.ok != ("raises-exception" in cell.tags), f"{cell.source}\n{reply.traceback}"
+        assert not reply.stderr, cell.source
+
+
+def test_it_fits_two_cores_and_a_gigabyte(lesson, name):
+    assert lesson(name).cpu_seconds < 2 * 60  # load stretches the wall clock, but not this
+    assert lesson(name).peak_bytes < 1e9
+    assert lesson(name).children == []
+
+
+def test_no_starter_passes_and_every_solution_does(lesson, name):
+    done = lesson(name)
+    checks, solutions = map(done.notebook.tagged, ("check", "solution"))
+    assert len(checks) == len(done.notebook.tagged("exercise")) >= 3 * (name != "tour")
+    for check, solution in zip(checks, solutions, strict=True):
+        assert done.replies[check].stdout.startswith("✗ Not yet. "), check.heading
+        done.kernel.run(*solution.listings)
+        verdicts = (done.kernel.run(check.source).stdout for _ in range(TRIES))
+        assert "✓ Correct.\n" in verdicts, f"{check.heading}: {done.kernel.run(check.source).text}"
+
+
+def test_the_tour_catches_time_out(lesson):
+    def holds(_, naive, proper, *rest):
+        return seconds(proper, after=" total") >= 0.2 > 10 * seconds(naive, "Wall time: ")
+
+    lesson("tour").shows("time the work", holds)
+
+
+def test_convolution_methods_differ_in_speed_and_memory(lesson):
+    value = lesson("convolution").value
+    assert value("float(rates['tiled'][-1] / rates['direct'][-1])") > 5
+    assert value("float(peaks['gemm'][-1] / peaks['tiled'][-1])") > 20
+    assert value("bool((peaks['gemm'] >= matrix).all())")
+
+
+def test_the_filter_is_learned_back(lesson):
+    assert lesson("convolution").value("float(abs(guess - secret).max())") < 0.01
+
+
+def test_neighbouring_seeds_are_related_and_jumped_streams_are_not(lesson):
+    kernel = lesson("sampling").kernel
+    kernel.run("one, two = (kernels.Generator(seed).uniform(2000).get() for seed in (1, 2))")
+    kernel.run("jumped = kernels.Generator(1).jumped().uniform(2000).get()")
+    assert kernel.value("float(np.median(abs(2 * one % 1 - two)))") < 1e-3
+    assert kernel.value("float(np.median(abs(2 * one % 1 - jumped)))") > 0.2
+
+
+def test_histograms_stay_in_their_band(lesson):
+    spreads = lesson("sampling").value("[float(each.std()) for each in deviations.values()]")
+    assert spreads == pytest.approx([1, 1, 1], abs=0.35)
+
+
+def test_sampling_breaks_even(lesson):
+    done = lesson("sampling")
+    ratios = "(results['normal']['device'] / results['normal']['NumPy']).tolist()"
+    done.shows("faster than", lambda *_: done.value(ratios)[0] < 0.3 < 1 < max(done.value(ratios)))
+
+
+def test_the_impossible_speed_up(lesson):
+    def holds(naive, proper, _):
+        return seconds(proper, after=" total") > 10 * seconds(naive, "kernel ")
+
+    lesson("timing-pitfalls").shows("impossible", holds)
+
+
+def test_the_innocent_cell(lesson):
+    def holds(guilty, innocent, proper, lines):
+        charged = seconds(innocent, "Wall time: ")
+        others = seconds(guilty, "Wall time: "), seconds(proper, after=" total")
+        return charged > 20 * max(others) and "[backlog]" in proper and "pays for line 2" in lines
+
+    lesson("timing-pitfalls").shows("innocent", holds)
+
+
+def test_the_first_call(lesson):
+    def holds(naive, proper, _):
+        return seconds(naive, after=" total") > 20 * seconds(proper, after=" a loop")
+
+    lesson("timing-pitfalls").shows("first call", holds)
+
+
+def test_hidden_synchronization(lesson):
+    def holds(naive, proper, _):
+        # Losing all overlap can only double a loop, so the wide ratio is in the check's cost.
+        checked, unchecked = row(proper, "checked"), row(proper, "unchecked")
+        return checked > 1.5 * unchecked and checked - unchecked > 5 * seconds(naive)
+
+    lesson("timing-pitfalls").shows("Hidden", holds)
+
+
+def test_many_tiny_launches(lesson):
+    lesson("timing-pitfalls").shows("tiny", lambda _, t: row(t, "rows") > 20 * row(t, "whole"))
+
+
+def test_each_step_towards_a_fair_comparison_costs_speed_up(lesson):
+    done = lesson("timing-pitfalls")
+
+    def holds(*_):
+        published, same_dtype, with_copies, small = done.value("list(speedups.values())")
+        return published > 1.3 * same_dtype > 1.3**2 * with_copies > 10 * small and small < 0.5
+
+    done.shows("fair", holds)
+
+
+def test_neighbours(lesson):
+    done = lesson("timing-pitfalls")
+
+    def holds(*_):
+        alone, crowded, again = done.value("[timing.total for timing in runs.values()]")
+        return crowded > 2 * min(alone, again)
+
+    done.shows("neighbours", holds)
+
+
+def test_the_flawed_benchmark(lesson):
+    def holds(naive, proper):
+        return number(naive, "times") > 30 and 0.5 < row(proper, "old") / row(proper, "new") < 2
+
+    lesson("timing-pitfalls").shows("flawed", holds)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "race"),
+    [
+        ("return None", "pass", "a wrong answer"),
+        ("function(x)\n        nbgpu.synchronize()", "function(x)", "work that is only queued"),
+        ("range(7)", "range(1)", "a hiccup"),
+    ],
+)
+def test_the_last_check_names_a_half_repair(lesson, right, wrong, race):
+    done = lesson("timing-pitfalls")
+    done.kernel.run(done.notebook.tagged("solution")[-1].listings[0].replace(right, wrong))
+    assert race in done.kernel.run(done.notebook.tagged("check")[-1].source).stdout
+
+
+def test_gpu_cells_say_that_they_are_skipped(lesson):
+    done = lesson("timing-pitfalls")
+    said = [done.replies[cell].text for cell in done.notebook.tagged("gpu-only")]
+    assert len(said) >= 3
+    assert all(text.startswith("Skipped: this needs a GPU") for text in said)
+
+
+def test_the_pool_keeps_what_is_deleted(lesson):
+    bars = "[((s.in_use or 0) // MIB, (s.cached or 0) // MIB) for s in steps.values()]"
+    expected = [(128, 0), (0, 128), (128, 0), (192, 128), (0, 320), (0, 0)]
+    assert lesson("memory-pitfalls").value(bars) == expected
+
+
+@pytest.mark.parametrize(
+    ("heading", "holder"), [("`Out`", "the output cache"), ("traceback", "the last traceback")]
+)
+def test_a_leftover_holds_an_array(lesson, heading, holder):
+    *_, listed, freed = lesson("memory-pitfalls").texts(heading)
+    assert re.search(rf"{holder} +128 MiB", listed)
+    assert "Returned 128 MiB" in freed
+
+
+def test_chunks_lower_the_peak(lesson):
+    peaks = lesson("memory-pitfalls").value("peaks")
+    assert peaks == sorted(peaks, reverse=True)
+    assert peaks[0] > 5 * peaks[-1]
+
+
+def test_a_neighbours_pool_is_out_of_reach(lesson):
+    def holds(text):
+        taken = int(re.search(r"after we free ours +([+-]\d+)", text)[1])
+        return "0 MiB in use, 384 MiB cached" in text and taken > 384 / 2
+
+    lesson("memory-pitfalls").shows("Sharing", holds)

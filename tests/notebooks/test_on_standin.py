@@ -1,0 +1,91 @@
+"""The notebooks through real CuPy and PyTorch, on the stand-in driver.
+
+Kernels take time there but compute nothing, and there is no cuBLAS or cuDNN. So this shows that
+the calls are right, and how streams and pools behave. It says nothing of a GPU's speed.
+"""
+
+import re
+
+import pytest
+
+pytestmark = pytest.mark.needs("scipy")
+
+PRELUDE = """
+    %config GpuMagic.defaults = "--share --limit 1GB"
+    from nbgpu.kernels.gpu import GpuDevice
+    GpuDevice.has_blas = False  # so gemm multiplies with the tiled kernel
+"""
+
+
+def needs_real_numbers(cell, reply):
+    return reply.error_name == "AssertionError" and "assert " in cell.source
+
+
+@pytest.fixture
+def run_all(kernel, machine, notebooks, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")  # for cuDNN
+
+    def run(name):
+        started = kernel(machine("single"))
+        started.run(PRELUDE)
+        replies = notebooks[name].run(started)
+        for cell, reply in replies.items():
+            if "raises-exception" in cell.tags:
+                assert reply.error_name == "OutOfMemoryError"
+            else:
+                assert reply.ok or needs_real_numbers(cell, reply), reply.traceback
+        assert any("come from: GPU (NVIDIA A100" in reply.text for reply in replies.values())
+        return lambda heading: "\n".join(replies[c].text for c in notebooks[name].section(heading))
+
+    return run
+
+
+@pytest.mark.cupy
+@pytest.mark.parametrize("name", ["tour", "convolution", "sampling"])
+def test_it_runs_within_a_class_limit(run_all, name):
+    run_all(name)
+
+
+@pytest.mark.cupy
+def test_the_gpu_only_lessons(run_all):
+    text = run_all("timing-pitfalls")
+
+    def milliseconds(heading):
+        return [float(each) for each in re.findall(r"([\d.]+) ms", text(heading))]
+
+    wrong_stream, right_stream = milliseconds("wrong stream")
+    assert right_stream >= 99.9 > 2 * wrong_stream
+    launches, loop, blocking_launches, blocking_loop = milliseconds("CUDA_LAUNCH_BLOCKING")
+    assert blocking_launches >= 200 > 2 * launches
+    assert blocking_loop >= 400 > loop
+    assert "<Figure" in text("L2")
+    assert "not-applied" not in text("L2")
+    assert "[shared-gpu]" in text("neighbours")
+
+
+@pytest.mark.cupy
+def test_memory_hides_in_the_same_places(run_all):
+    text = run_all("memory-pitfalls")
+    assert re.search(r"the output cache +128 MiB", text("`Out`"))
+    assert re.search(r"the last traceback +128 MiB", text("traceback"))
+    taken = [int(size) for size in re.findall(r"([+-]\d+) MiB used", text("Sharing"))]
+    assert taken[0] == taken[3] == 0
+    assert taken[1] == taken[2] > 384
+
+
+@pytest.mark.parametrize(
+    "library",
+    [
+        pytest.param("CuPy", marks=pytest.mark.cupy),
+        pytest.param("PyTorch", marks=pytest.mark.torch),
+    ],
+)
+def test_the_plain_listings_run(kernel, machine, notebooks, library):
+    started = kernel(machine("single"), load=False)
+    for name, fewest in (("timing-pitfalls", 9), ("memory-pitfalls", 2)):
+        listings = [listing for cell in notebooks[name].cells for listing in cell.listings]
+        parts = [part for each in listings for part in re.split(r"(?m)^(?=# PyTorch)", each)]
+        own = [part for part in parts if part.startswith(f"# {library}")]
+        assert len(own) >= fewest
+        for part in own:
+            started.run(part)
