@@ -38,6 +38,8 @@ class Watch:
             self._panel = Panel(
                 lambda devices: find_holders(roots_of(self._shell.user_ns), devices=devices),
                 lambda: free(self._shell.user_ns),
+                # Through the magic, so that a site's defaults, such as a limit, apply.
+                lambda target: self._shell.run_line_magic("gpu", f"{target} --wait 0s -q -o"),
             )
             self._panel.cell_began()
             self._listen()

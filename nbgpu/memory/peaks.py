@@ -1,5 +1,6 @@
 """What can truthfully be said about a peak, from each allocator's evidence."""
 
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,16 @@ class Span(NamedTuple):
     end: int
     peak: int
     exact: bool
+
+
+def resident_record() -> int:
+    """Return the most host memory that this process ever held, or 0 where nothing counts it."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def pool_span(before: Pool | None, after: Pool, watch: PeakWatch | None, polled: int) -> Span:

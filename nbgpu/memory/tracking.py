@@ -12,7 +12,7 @@ from nbgpu.errors import UsageError
 from nbgpu.frameworks.base import CPU, PeakWatch
 from nbgpu.memory.history import HISTORY
 from nbgpu.memory.look import Look, look, read_pools
-from nbgpu.memory.peaks import Span, combine, pool_span
+from nbgpu.memory.peaks import Span, combine, pool_span, resident_record
 from nbgpu.memory.sources import HOST, Reading, Source, choose, discover
 from nbgpu.memory.usage import DeviceMemory, measure
 from nbgpu.result import Result
@@ -66,7 +66,7 @@ class _Poller:
         self.pools: Counter[tuple[str, str]] = Counter()
         self._sources, self._seen = sources, seen
         self._latest: dict[str, Reading | None] = {}
-        self._recorded = time.time()
+        self._recorded, self._resident_record = time.time(), resident_record()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._run, name="nbgpu-peak", daemon=True)
 
@@ -77,6 +77,8 @@ class _Poller:
     def __exit__(self, *_: object) -> None:
         self._done.set()
         self._thread.join(1)
+        if (record := resident_record()) > self._resident_record:  # so it was set just now
+            self.own[CPU] = max(self.own[CPU], record)
 
     def _run(self) -> None:
         cost = 0.0

@@ -94,3 +94,5 @@ def test_the_panel_lives_and_its_buttons_work(lab, machine):
     lab.open("reopened.ipynb")
     expect(picture).to_be_visible()
     assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
+    expect(page.get_by_text("model not found")).to_be_attached()
+    expect(page.get_by_text("model not found")).to_be_hidden()

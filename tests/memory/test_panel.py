@@ -167,6 +167,16 @@ def test_it_stays_out_of_a_measurement(live, machine):
     assert inside == 0 < outside
 
 
+def test_the_bind_button_obeys_the_sites_defaults(live, machine):
+    notebook = live(machine("single"))
+    notebook.run("%config GpuMagic.defaults = '--min-free 100GB --wait'")
+    notebook.run(f"tab = {PANEL}._devices.widget; tab.children[1].children[1].click()")
+    assert "Try a smaller" in notebook.value("tab.children[2].value")
+    assert "bound" not in shown(notebook)
+    notebook.run("choice, bind, _ = tab.children[1].children; choice.value = 'cpu'; bind.click()")
+    assert shown(notebook).startswith("CPU")
+
+
 def test_a_click_during_a_cell_waits_for_its_end(live):
     notebook = live()
     notebook.run("'an output'")

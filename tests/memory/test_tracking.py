@@ -1,5 +1,7 @@
 """`%%gpumem`, `%gpumem track` and `track_memory`."""
 
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -114,6 +116,19 @@ def test_on_the_host_it_follows_the_process(kernel):
     """)
     delta, rise, exact = notebook.value("m.delta, m.peak - m.devices[0].start, m.exact")
     assert 60 * MIB < delta < 128 * MIB and rise > 300 * MIB and not exact
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no ru_maxrss")
+def test_a_host_peak_too_short_to_sample_counts_if_it_is_a_record(script):
+    code = """
+        import nbgpu
+        from nbgpu.memory.peaks import resident_record
+        size = resident_record() + 2**26
+        with nbgpu.track_memory() as m:
+            b"x" * size
+        print(m.peak >= size)
+    """
+    assert script(code).strip() == "True"
 
 
 @pytest.mark.cupy

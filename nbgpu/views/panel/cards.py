@@ -32,7 +32,7 @@ def _head(device: Sampled) -> str:
 
 
 def _cell_strip(frame: Frame) -> str:
-    room = frame.window.columns // (4 if frame.compact else 12)
+    room = frame.window.columns // (4 if frame.compact else 15)
     groups: list[list[Mark]] = []
     for mark in reversed(frame.marks):  # where labels would crowd, the newest speaks for all
         if groups and mark.right + room > groups[-1][0].right:

@@ -77,7 +77,7 @@ def bundle(frame: Frame, css_class: str) -> dict[str, str]:
     devices = tuple(device.memory for device in frame.snapshot.devices)
     image = f'<img alt="Memory over time" src="data:image/svg+xml;base64,{data}">'
     # Hides JupyterLab's "model not found", which is all that remains of the widget above.
-    dead = f".jp-OutputArea-child:has(+ * .{css_class}):has(> .jupyter-widgets:not(:has(*)))"
+    dead = f".jp-OutputArea-child:has(+ * .{css_class}) > .jupyter-widgets:not(:has(*))"
     return {
         "text/html": f'<div class="{css_class}">{image}<style>{dead}{{display:none}}</style></div>',
         "text/plain": str(MemoryUsage(devices, note=frame.snapshot.note)),

@@ -41,19 +41,31 @@ def attempt(action: Callable[[], str]) -> str:
         return f'<div class="ng-warning">{_sentences(text)}</div>'
 
 
-def _button(label: str, tooltip: str, act: Act, action: Callable[[], str], message: Any) -> Any:
+def _button(label: str, tooltip: str, act: Act, action: Callable[[], object], message: Any) -> Any:
+    def run() -> None:
+        message.value = attempt(lambda: _sentences(action()))
+
     button = widgets.Button(description=label, tooltip=tooltip)
-    button.on_click(lambda _: act(lambda: setattr(message, "value", attempt(action))))
+    button.on_click(lambda _: act(run))
     return button
 
 
+def _release() -> str:
+    if claim.bound() is None:
+        return "This kernel is not bound."
+    binding.release()
+    return "Released. If CUDA has started, it keeps its devices until the kernel restarts."
+
+
 class DevicesTab:
-    def __init__(self, act: Act) -> None:
+    def __init__(self, act: Act, bind: Callable[[str], object]) -> None:
         self._table, message = widgets.HTML(), styled(widgets.HTML(), "ng-message")
         self._choice = widgets.Dropdown(options=[_BEST])
-        bind = _button("Bind", "Run %gpu with this device", act, self._bind, message)
-        release = _button("Release", "Run %gpu release", act, self._release, message)
-        controls = styled(widgets.HBox([self._choice, bind, release]), "ng-controls")
+        buttons = [
+            _button("Bind", "Run %gpu on it", act, lambda: bind(self._choice.value), message),
+            _button("Release", "Run %gpu release", act, _release, message),
+        ]
+        controls = styled(widgets.HBox([self._choice, *buttons]), "ng-controls")
         self.widget = widgets.VBox([self._table, controls, message])
 
         self._html: str = block(muted("Asking the driver…"))
@@ -61,14 +73,6 @@ class DevicesTab:
         self._asked_at, self._bound = -_SURVEY_S, claim.bound()
         self._worker = Worker("survey", self._survey)
         self._worker.request()
-
-    def _bind(self) -> str:
-        return _sentences(binding.bind(self._choice.value))
-
-    def _release(self) -> str:
-        was_bound = claim.bound() is not None
-        binding.release()
-        return _sentences("Released." if was_bound else "This kernel was not bound.")
 
     def _survey(self) -> None:
         def read() -> str:
@@ -107,7 +111,7 @@ class VariablesTab:
         tooltip = (
             "Run %gpumem free: drop the last traceback, the output cache and the pools' caches"
         )
-        button = _button("Free", tooltip, act, lambda: _sentences(free()), message)
+        button = _button("Free", tooltip, act, free, message)
         aside = widgets.HTML(muted("Never touches a variable."))
         controls = styled(widgets.HBox([button, aside]), "ng-controls")
         self.widget = widgets.VBox([self._table, controls, message])

@@ -40,6 +40,7 @@ class Panel:
         self,
         holders: Callable[[Sequence[DeviceMemory]], MemoryHolders],
         free: Callable[[], FreedMemory],
+        bind: Callable[[str], object],
     ) -> None:
         self._drawing = threading.RLock()
         self._acting = threading.RLock()
@@ -53,7 +54,7 @@ class Panel:
         self._pause = widgets.ToggleButton(description="Pause", tooltip="Sampling goes on")
         lengths = [(f"Last {span(seconds)}", seconds) for seconds in _WINDOWS_S]
         self._window = widgets.Dropdown(options=[("Auto window", 0), *lengths])
-        self._devices = DevicesTab(self._act)
+        self._devices = DevicesTab(self._act, bind)
         self._variables = VariablesTab(self._act, lambda: holders(self._shown()), free)
         self._timings = TimingsTab()
         self.widget = self._lay_out()
