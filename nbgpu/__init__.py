@@ -21,7 +21,20 @@ from nbgpu.version import __version__ as __version__
 if TYPE_CHECKING:
     from nbgpu.binding import Binding, Device, bind, list_devices, release
     from nbgpu.binding.info import SystemInfo, system_info
-    from nbgpu.memory import free_memory, memory_history, memory_holders, memory_usage, track_memory
+    from nbgpu.memory import (
+        DeviceChange,
+        DeviceMemory,
+        FreedMemory,
+        Holder,
+        MemoryChange,
+        MemoryHolders,
+        MemoryUsage,
+        free_memory,
+        memory_history,
+        memory_holders,
+        memory_usage,
+        track_memory,
+    )
     from nbgpu.timing import Timing, benchmark, synchronize, timer
 else:
 
@@ -36,15 +49,26 @@ else:
 _JOBS = {
     "binding": ("Binding", "Device", "bind", "list_devices", "release"),
     "binding.info": ("SystemInfo", "system_info"),
-    "memory": ("free_memory", "memory_history", "memory_holders", "memory_usage", "track_memory"),
+    "memory.freeing": ("FreedMemory", "free_memory"),
+    "memory.history": ("memory_history",),
+    "memory.holders": ("Holder", "MemoryHolders", "memory_holders"),
+    "memory.tracking": ("DeviceChange", "MemoryChange", "track_memory"),
+    "memory.usage": ("DeviceMemory", "MemoryUsage", "memory_usage"),
     "timing": ("Timing", "benchmark", "synchronize", "timer"),
 }
 __all__ = [
     "Binding",
     "BindingError",
     "Device",
+    "DeviceChange",
     "DeviceError",
+    "DeviceMemory",
     "DriverError",
+    "FreedMemory",
+    "Holder",
+    "MemoryChange",
+    "MemoryHolders",
+    "MemoryUsage",
     "NbgpuError",
     "NbgpuWarning",
     "NoFreeGpuError",

@@ -36,7 +36,7 @@ class Device(Gpu, Result):
     @property
     def busy(self) -> str | None:
         """Who or what has it, or None."""
-        if self._occupants or not self._over_half_full:
+        if self._occupants or not self.over_half_full:
             return self._occupants
         return f"over half full ({format_size(self.memory_used)} in use)"
 
@@ -46,7 +46,7 @@ class Device(Gpu, Result):
         return self.compute_mode == "exclusive" and not under_mps
 
     @property
-    def _over_half_full(self) -> bool:
+    def over_half_full(self) -> bool:
         # Shared memory is the host's, and a half-full host is no sign of a busy GPU.
         if self.memory_shared or not self.memory_total or self.memory_own is None:
             return False

@@ -33,7 +33,7 @@ def _rank(device: Device) -> tuple[int, ...]:
     return (
         not device.mine,
         device.leases is None,
-        device._over_half_full,
+        device.over_half_full,
         occupants,
         bool(device.display),
         -(_room(device) or 0),

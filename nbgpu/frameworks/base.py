@@ -47,6 +47,8 @@ class Framework:
 
     # Timing
 
+    deaf_to_ctrl_c: ClassVar[bool] = False  # its wait blocks in native code
+
     def waiter(self) -> Callable[[], None] | None:
         """Return a function that waits for work that the CUDA driver cannot see, if any."""
         return None
@@ -89,8 +91,4 @@ class Framework:
 
     def switch(self, ordinal: int) -> bool:
         """Make a CUDA device current, creating its context. Return False if the library cannot."""
-        return False
-
-    def limit(self, ordinal: int, size: int | None) -> bool:
-        """Cap the pool on a device that has a context, or lift the cap. Return False if unable."""
         return False

@@ -73,13 +73,3 @@ class Adapter(Framework):
     def switch(self, ordinal: int) -> bool:
         self._cupy.cuda.Device(ordinal).use()
         return True
-
-    def limit(self, ordinal: int, size: int | None) -> bool:
-        pool, runtime = self._cupy.get_default_memory_pool(), self._cupy.cuda.runtime
-        if self._cupy.cuda.get_allocator() != pool.malloc:
-            return False
-        with current_context(ordinal):
-            if runtime.getDevice() != ordinal:
-                return False
-            pool.set_limit(size=size or 0)
-        return True

@@ -10,6 +10,7 @@ from nbgpu.frameworks.ordinals import uuid_of
 
 class Adapter(Framework):
     name = "TensorFlow"
+    deaf_to_ctrl_c = True
 
     def __init__(self, tensorflow: ModuleType) -> None:
         self._tf = tensorflow

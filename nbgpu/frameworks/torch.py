@@ -20,6 +20,7 @@ _SPARSE_PARTS = {
 
 class Adapter(Framework):
     name = "PyTorch"
+    deaf_to_ctrl_c = True
 
     def __init__(self, torch: ModuleType) -> None:
         self._torch = torch
@@ -45,8 +46,13 @@ class Adapter(Framework):
         return wait_for_all if waits else None
 
     def current_stream(self) -> int | None:
-        cuda = self._torch.cuda
-        return int(cuda.current_stream().cuda_stream) if cuda.is_initialized() else None
+        cuda, native = self._torch.cuda, self._torch._C
+        if not cuda.is_initialized():
+            return None
+        # The public query would double the cost of a wait. This is the one that Triton uses.
+        if hasattr(native, "_cuda_getCurrentRawStream"):
+            return int(native._cuda_getCurrentRawStream(native._cuda_getDevice()))
+        return int(cuda.current_stream().cuda_stream)
 
     def pools(self) -> list[Pool]:
         if not self._torch.cuda.is_initialized():
@@ -108,12 +114,4 @@ class Adapter(Framework):
         if not self._torch.version.cuda:
             return False
         self._torch.cuda.set_device(ordinal)
-        return True
-
-    def limit(self, ordinal: int, size: int | None) -> bool:
-        cuda = self._torch.cuda
-        if not self._torch.version.cuda:
-            return False
-        total = cuda.get_device_properties(ordinal).total_memory
-        cuda.set_per_process_memory_fraction(min(1.0, (size or total) / total), ordinal)
         return True

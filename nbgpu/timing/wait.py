@@ -1,6 +1,5 @@
 """One wait for everything that is running, and what to say when it goes wrong."""
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
@@ -18,7 +17,6 @@ QUEUED = "in work that was queued earlier"
 
 OPEN_CAPTURE = "A CUDA graph capture is open, and waiting for the device would destroy it."
 
-_DEAF_TO_CTRL_C = ("PyTorch", "TensorFlow")  # their waits block in native code
 _CAPTURE_ERRORS = range(900, 909)
 _LIKELY_CAUSES = {
     700: "a kernel read or wrote outside its arrays",
@@ -61,17 +59,8 @@ def _interruption(where: str) -> KeyboardInterrupt:
     return interruption
 
 
-def _current_stream(adapter: Framework) -> int | None:
-    if adapter.name == "PyTorch":
-        # Its public query would double the cost of a wait. This is the one that Triton uses.
-        torch = sys.modules["torch"]
-        if torch.cuda.is_initialized() and hasattr(torch._C, "_cuda_getCurrentRawStream"):
-            return int(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
-    return adapter.current_stream()
-
-
 def current_streams(adapters: Sequence[Framework]) -> list[int]:
-    return [stream for stream in map(_current_stream, adapters) if stream is not None]
+    return [stream for adapter in adapters if (stream := adapter.current_stream()) is not None]
 
 
 def wait(where: str) -> Waited:
@@ -87,7 +76,7 @@ def wait(where: str) -> Waited:
         began, ended = perf_counter(), None
         for adapter, waiter in waiters.items():
             name = adapter.name
-            if name in _DEAF_TO_CTRL_C:
+            if adapter.deaf_to_ctrl_c:
                 on_helper_thread(waiter)
             else:
                 waiter()

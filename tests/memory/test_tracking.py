@@ -157,3 +157,10 @@ def test_a_counters_verdict_is_never_too_high_and_exact_only_when_right(earlier,
 def test_two_pools_peaks_are_not_added():
     assert combine([Span(0, 0, 5, True), Span(0, 0, 4, True)]) == Span(0, 0, 5, False)
     assert combine([Span(0, 0, 5, True), Span(4, 4, 4, True)]) == Span(4, 4, 9, True)
+
+
+@pytest.mark.needs("ziglang")
+def test_the_cpu_devices_peak_is_exact_from_its_first_use(kernel):
+    notebook = kernel()
+    notebook.run("%%gpumem -v m\nfrom nbgpu import kernels\nkernels.empty(2**20, 'uint8');")
+    assert notebook.value(FIGURES) == (0, MIB, True)

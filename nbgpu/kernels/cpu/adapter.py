@@ -34,7 +34,7 @@ class Adapter(Framework):
     def pools(self) -> list[Pool]:
         pool = self._device.pool
         with pool.lock:
-            return [Pool(self.name, CPU, pool.in_use, pool.reserved)]
+            return [Pool(self.name, CPU, pool.in_use, pool.reserved, pool.peak)]
 
     def release_cache(self) -> None:
         self._device.pool.release()

@@ -59,7 +59,7 @@ class Pool:
         self._cached: defaultdict[int, list[Block]] = defaultdict(list)
         self._unchecked = 0
         self.lock = threading.RLock()  # the garbage collector can free an array at any point
-        self.in_use = self.reserved = 0
+        self.in_use = self.reserved = self.peak = 0
         self.watches: list[PeakWatch] = []
         self.stale = False  # in a forked child: the parent had not finished writing to it
 
@@ -97,6 +97,7 @@ class Pool:
         block = block or self._new_block(size)
         with self.lock:
             self.in_use += size
+            self.peak = max(self.peak, self.in_use)
             for watch in self.watches:
                 watch.peaks[CPU] = max(watch.peaks[CPU], self.in_use)
             return Allocation(self, block)
