@@ -18,7 +18,7 @@ def _lease_all(chosen: Sequence[Device], problems: list[str]) -> bool:
     # In one order for everybody, so that of two rivals one always gets through.
     for device in sorted(chosen, key=lambda device: device.uuid or ""):
         try:
-            if device.uuid and not leases.take(device.uuid, device.leases or ()):
+            if device.uuid and not leases.take(device.uuid, device.leases or (), device.lenders):
                 return False
         except OSError as error:
             problems.append(

@@ -100,7 +100,7 @@ def _attempt(request: Request) -> Binding:
     gpus = offer.all_gpus()
     entries = mask.entries(gpus, env)
     if visible is None and not entries and not any(gpu.error for gpu in gpus):
-        return _bind_cpu(request, masked if gpus else "this machine has no NVIDIA GPU")
+        return _bind_cpu(request, masked if gpus else offer.why_no_gpu())
     devices = inventory.as_devices(gpus, entries, cuda.active_devices().values())
     try:
         return _bind_gpus(devices, entries, request, visible)

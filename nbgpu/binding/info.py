@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from nbgpu.result import Result
 from nbgpu.version import __version__
 
 _LOGGED = ("label", "uuid", "name", "memory_total", "compute_capability", "mine", "error")
+_MOST_TRIALS_AT_ONCE = 3  # a context takes several hundred MiB
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,13 @@ def _trial_environment(devices: list[Device]) -> dict[str, str]:
     return dict(os.environ, **{mask.MASK: best.uuid or ""})
 
 
+def trials_at_once(devices: Sequence[Device]) -> int:
+    """Return how many child processes may each have a context, on any one of these devices."""
+    if any(device.compute_mode == "exclusive" for device in devices):
+        return 1
+    return min(_MOST_TRIALS_AT_ONCE, host.usable_cores())
+
+
 def system_info() -> SystemInfo:
     """Describe the machine. Frameworks are tried in child processes, which takes seconds."""
     devices: list[Device] = []
@@ -66,7 +75,7 @@ def system_info() -> SystemInfo:
     try:
         devices, (driver, cuda) = inventory.list_devices(), nvml.versions()
         if not devices:
-            why_no_gpu = "this machine has no NVIDIA GPU"
+            why_no_gpu = offer.why_no_gpu()
         elif not offer.offered(env := _trial_environment(devices)):
             why_no_gpu = f"{mask.MASK} hides every GPU"
     except DriverError as error:
@@ -85,5 +94,5 @@ def system_info() -> SystemInfo:
         nvml_module=nvml.module_file(),
         devices=tuple(devices),
         cudnn=census.cudnn(env, why_no_gpu),
-        frameworks=census.libraries(env),
+        frameworks=census.libraries(env, why_no_gpu, trials_at_once(devices)),
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from nbgpu.binding import environment, leases, mask
 from nbgpu.binding.device import Device
 from nbgpu.errors import DriverError
-from nbgpu.hardware import claim, cuda, offer
+from nbgpu.hardware import claim, cuda, host, offer
 from nbgpu.hardware.gpu import Gpu
 from nbgpu.result import Result
 
@@ -22,39 +22,43 @@ class Survey(Result):
 
     devices: tuple[Device, ...]
     on_cpu: bool  # bound to the CPU
+    why_none: str = ""  # why there are no devices
 
 
 def with_leases(device: Device) -> Device:
     """Read the leases afresh."""
     found = leases.holders(device.uuid) if device.uuid else ()
-    if not found:
-        return replace(device, leases=found)
-    family = leases.relatives(lease.pid for lease in found)
-    return replace(
-        device,
-        leases=tuple(lease for lease in found if lease.pid not in family),
-        rivals=tuple(process for process in device.rivals if process.pid not in family),
-        memory_own=None if family else device.memory_own,
-    )
+    return replace(device, leases=found and tuple(x for x in found if x.pid not in device.lenders))
 
 
-def _as_device(gpu: Gpu, allowed: bool, has_context: bool) -> Device:
-    computing = [process for process in gpu.processes or () if process.kind == "compute"]
-    own = next((process for process in computing if process.pid == os.getpid()), None)
-    others = [process for process in computing if process is not own]
-    rivals = [process for process in others if not process.is_mps_server]
-    if has_context and own is None:
+def _lenders(allowed: Collection[str | None]) -> frozenset[int]:
+    """Return the ancestors that lease all that the inherited mask allows, so are not rivals."""
+    if mask.MASK not in environment.inherited():
+        return frozenset()
+    holders = [{lease.pid for lease in leases.holders(uuid) or ()} for uuid in allowed if uuid]
+    common = set.intersection(*holders) if holders else set()
+    return frozenset(host.ancestors() & common if common else ())
+
+
+def _as_device(gpu: Gpu, allowed: bool, has_context: bool, lenders: frozenset[int]) -> Device:
+    own = next((process for process in gpu.processes or () if process.pid == os.getpid()), None)
+    others = [p for p in gpu.processes or () if p.kind == "compute" and p is not own]
+    rivals = [p for p in others if not p.is_mps_server and p.pid not in lenders]
+    own_pid = own.pid if own else None
+    if has_context and own is None and rivals:
         # In a container NVML may give the host's pids, one of which is this process.
-        strangers = [process for process in rivals if process.user is None]
-        rivals = [process for process in rivals if process not in strangers[-1:]]
-    elif not rivals and not own and (gpu.utilization or 0) > _IDLE_PERCENT:
+        own_pid = rivals[0].pid if len(rivals) == 1 else None
+        rivals.remove(min(reversed(rivals), key=lambda process: process.user is not None))
+    elif not (rivals or own or has_context or lenders) and (gpu.utilization or 0) > _IDLE_PERCENT:
         rivals = others  # an MPS server that works for clients which are not listed
     device = Device(
         **vars(gpu),
         mine=gpu.uuid in (claim.bound() or ()),
         allowed=allowed,
         rivals=tuple(rivals),
-        memory_own=own.memory if own else None if has_context else 0,
+        memory_own=None if lenders else own.memory if own else None if has_context else 0,
+        own_pid=own_pid,
+        lenders=lenders,
     )
     return with_leases(device)
 
@@ -63,8 +67,15 @@ def as_devices(
     gpus: Sequence[Gpu], allowed: Collection[str | None], in_use: Collection[str | None]
 ) -> list[Device]:
     """`in_use` holds the UUIDs on which this process has a context."""
+    lenders = _lenders(allowed)
     return [
-        _as_device(gpu, gpu.uuid is None or gpu.uuid in allowed, gpu.uuid in in_use) for gpu in gpus
+        _as_device(
+            gpu,
+            allowed=gpu.uuid is None or gpu.uuid in allowed,
+            has_context=gpu.uuid in in_use,
+            lenders=lenders if gpu.uuid in allowed else frozenset(),
+        )
+        for gpu in gpus
     ]
 
 
@@ -87,4 +98,5 @@ def list_devices() -> list[Device]:
 
 def survey(*, ask_cuda: bool = False) -> Survey:
     """Makes no CUDA call unless asked to, so that a background thread may use it."""
-    return Survey(tuple(list_devices() if ask_cuda else _read(())), on_cpu=claim.bound() == ())
+    devices = tuple(list_devices() if ask_cuda else _read(()))
+    return Survey(devices, claim.bound() == (), "" if devices else offer.why_no_gpu())

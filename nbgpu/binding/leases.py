@@ -113,12 +113,6 @@ def _locks(descriptor: int) -> list[tuple[range, int]]:
     return found
 
 
-def relatives(pids: Iterable[int | None]) -> set[int]:
-    """Return the holders that are this process's ancestors. A bound parent's GPU is its too."""
-    pids = set(pids)
-    return host.ancestors() & pids if pids and "CUDA_VISIBLE_DEVICES" in os.environ else set()
-
-
 def holders(uuid: str) -> tuple[Lease, ...] | None:
     """Return other processes' leases on a GPU, or None if they cannot be read."""
     if not SUPPORTED:
@@ -140,8 +134,8 @@ def holders(uuid: str) -> tuple[Lease, ...] | None:
     )
 
 
-def take(uuid: str, known: Collection[Lease]) -> bool:
-    """Lease a GPU, unless more than the known holders are there now. Never blocks.
+def take(uuid: str, known: Collection[Lease], ignored: Collection[int] = ()) -> bool:
+    """Lease a GPU, unless more than the known holders and ignored pids are there. Never blocks.
 
     Raises OSError if the folder or the file is unusable.
     """
@@ -151,8 +145,7 @@ def take(uuid: str, known: Collection[Lease]) -> bool:
         descriptor = _patiently(lambda: _open_file(uuid, create=True))
         try:
             locks = _locks(descriptor)
-            family = relatives(pid for _, pid in locks)
-            if sum(pid not in family for _, pid in locks) > len(known):
+            if sum(pid not in ignored for _, pid in locks) > len(known):
                 return False
             # Rivals who saw the same holders want the same slot, so just one of them wins.
             free = set(range(SLOTS)).difference(*(slots for slots, _ in locks))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 
 from nbgpu.hardware import offer
@@ -9,7 +10,8 @@ from nbgpu.hardware.gpu import Gpu
 
 MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 BY_BUS = "PCI_BUS_ID"
-HIDE_ALL = "-1"  # not "", which Windows cannot tell from unset
+# Dask cannot start under "-1". But Windows, and AMD's runtime, cannot tell "" from unset.
+HIDE_ALL = "-1" if sys.platform == "win32" or os.path.exists("/dev/kfd") else ""
 _MPS_PIPES = "/tmp/nvidia-mps/control"
 _LEADING_INTEGER = re.compile(r"\s*([+-]?[0-9]+)")  # the driver ignores what follows the digits
 

@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import os
 import sys
+import textwrap
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nbgpu.errors import UnavailableError
-from nbgpu.hardware import child, cuda, host
+from nbgpu.hardware import child, cuda
 
 NAMES = {
     "cupy": "CuPy",
@@ -23,6 +24,7 @@ NAMES = {
 }
 NOT_INSTALLED = "not installed"
 TIMEOUT_S = 50
+_LONGEST_REASON = 180
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,20 @@ class Library:
 
 
 def _start_cupy(cupy: Any) -> object:
-    return cupy.empty(1)
+    return cupy.ones(1)  # a kernel, since a library may allocate on a GPU that it cannot run on
 
 
 def _start_torch(torch: Any) -> object:
+    if torch.backends.mps.is_available():
+        return torch.ones(1, device="mps")
     if not (torch.version.cuda or torch.version.hip):
         raise UnavailableError("this build has no CUDA support")
-    return torch.empty(1, device="cuda")
+    return torch.ones(1, device="cuda")
 
 
 def _start_jax(jax: Any) -> object:
-    if jax.default_backend() == "cpu":
-        raise UnavailableError("it finds only the CPU; its CUDA plugin may be missing")
+    if (backend := jax.default_backend().upper()) in ("CPU", "TPU"):
+        raise UnavailableError(f"it finds only the {backend}; its CUDA plugin may be missing")
     return jax.device_put(0.0)
 
 
@@ -70,15 +74,21 @@ _STARTERS: dict[str, Callable[[Any], object]] = {
 }
 
 
+def _in_brief(error: Exception) -> str:
+    return textwrap.shorten(str(error), _LONGEST_REASON, placeholder="…") or type(error).__name__
+
+
 def try_library(module: str) -> tuple[str | None, str | None, list[str]]:
     """In a child: return the version, why it cannot use a GPU, and the UUIDs that it then uses."""
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TF_FORCE_GPU_ALLOW_GROWTH="true")
-    library = import_module(module)
+    try:
+        library = import_module(module)
+    except Exception as error:
+        return None, f"it fails to import: {_in_brief(error)}", []
     try:
         _kept_alive = _STARTERS[module](library)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        return library.__version__, reason, []
+        return library.__version__, _in_brief(error), []
     return library.__version__, None, list(cuda.active_devices().values())
 
 
@@ -111,18 +121,24 @@ def cudnn(env: Mapping[str, str], no_gpu: str | None) -> Library:
 
 
 def installed() -> list[str]:
-    return [module for module in NAMES if module in sys.modules or importlib.util.find_spec(module)]
+    def found(module: str) -> bool:
+        # A bare folder of that name, as an uninstall may leave, has no origin.
+        return bool(getattr(importlib.util.find_spec(module), "origin", None))
+
+    return [module for module in NAMES if sys.modules.get(module) or found(module)]
 
 
-def _library(module: str, env: Mapping[str, str]) -> Library:
+def _library(module: str, env: Mapping[str, str], no_gpu: str | None) -> Library:
     try:
         version, why_not, _ = child.ask(try_library, module, timeout=TIMEOUT_S, env=env)
     except child.ChildError as error:
         version, why_not = None, str(error)
+    if version and why_not:
+        why_not = no_gpu or why_not  # the library's own words would blame the driver's version
     return Library(NAMES[module], version, why_not is None, why_not)
 
 
-def libraries(env: Mapping[str, str]) -> tuple[Library, ...]:
-    """Try each installed library. One at a time would be slow, all at once may starve them."""
-    with ThreadPoolExecutor(host.usable_cores()) as threads:
-        return tuple(threads.map(lambda module: _library(module, env), installed()))
+def libraries(env: Mapping[str, str], no_gpu: str | None, at_once: int) -> tuple[Library, ...]:
+    """Try each installed library, this many at a time."""
+    with ThreadPoolExecutor(at_once) as threads:
+        return tuple(threads.map(lambda module: _library(module, env, no_gpu), installed()))

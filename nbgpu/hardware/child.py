@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -12,9 +13,10 @@ from nbgpu.errors import NbgpuError
 
 _ANSWER = "nbgpu-answer:"  # libraries print to stdout too
 _BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from nbgpu.hardware.child import serve; serve(*sys.argv[2:])"
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "from nbgpu.hardware.child import serve; serve(*sys.argv[1:4])"
 )
+_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 class ChildError(NbgpuError):
@@ -25,6 +27,18 @@ class ChildTimeoutError(ChildError):
     pass
 
 
+def _finish(process: "subprocess.Popen[str]", timeout: float) -> tuple[str, str]:
+    try:
+        return process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        raise ChildTimeoutError(f"no answer within {timeout:.0f} s") from None
+    finally:
+        if process.returncode is None:
+            process.kill()
+            with suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver never ends
+                process.communicate(timeout=1)
+
+
 def ask(
     function: Callable[..., Any],
     *arguments: Any,
@@ -32,25 +46,24 @@ def ask(
     env: Mapping[str, str] | None = None,
 ) -> Any:
     """Return `function(*arguments)` from a fresh interpreter. Both travel as JSON."""
-    # The working folder is left off the path: a stray file there may shadow a library.
-    path = json.dumps([entry for entry in sys.path if entry and isinstance(entry, str)])
+    # The working folder is left off the path, since a stray file there may shadow a library.
+    # But nbgpu itself may have come from there.
+    path = [entry for entry in [*sys.path, _HOME] if entry and isinstance(entry, str)]
     call = function.__module__, function.__name__, json.dumps(arguments)
-    try:
-        done = subprocess.run(
-            [sys.executable, "-I", "-c", _BOOT, path, *call],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=timeout,
-            env=env,
-        )
-    except subprocess.TimeoutExpired:
-        raise ChildTimeoutError(f"no answer within {timeout:.0f} s") from None
-    _, found, answer = done.stdout.rpartition(_ANSWER)
+    process = subprocess.Popen(
+        [sys.executable, "-c", _BOOT, *call, *path],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+        env=env,
+    )
+    output, complaints = _finish(process, timeout)
+    _, found, answer = output.rpartition(_ANSWER)
     if not found:
-        last_words = done.stderr.strip().rpartition("\n")[2]
-        raise ChildError(f"the process ended with status {done.returncode} {last_words}".strip())
+        last_words = complaints.strip().rpartition("\n")[2]
+        raise ChildError(f"the process ended with status {process.returncode} {last_words}".strip())
     reply = json.loads(answer.partition("\n")[0])
     if "error" in reply:
         raise ChildError(reply["error"])

@@ -3,9 +3,12 @@
 import math
 import os
 import platform
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -13,6 +16,7 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+_SLOWEST_CLOCK_MHZ = 100  # a smaller reading is in some other unit
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,8 @@ def _memory_limits() -> Iterator[tuple[int, int]]:
             continue
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
         stat = dict(line.split()[:2] for line in _read(group / "memory.stat").splitlines())
-        cache = stat.get("total_inactive_file") or stat.get("inactive_file") or 0
-        yield int(limit), max(0, int(used or 0) - int(cache))
+        reclaimable = stat.get("total_inactive_file") or stat.get("inactive_file") or 0
+        yield int(limit), max(0, int(used or 0) - int(reclaimable))
 
 
 def memory() -> HostMemory:
@@ -76,7 +80,12 @@ def usable_cores() -> int:
     return max(1, min(limits))
 
 
+@cache
 def cpu_name() -> str:
+    if sys.platform == "darwin":
+        with suppress(OSError, subprocess.CalledProcessError):
+            command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+            return subprocess.check_output(command, text=True).strip()
     for line in _read(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
@@ -86,7 +95,8 @@ def cpu_name() -> str:
 def cpu_clock_mhz() -> float | None:
     with suppress(Exception):  # psutil lacks this on some platforms and fails in some VMs
         if clock := psutil.cpu_freq():
-            return clock.max or clock.current or None
+            mhz = clock.max or clock.current
+            return mhz if mhz >= _SLOWEST_CLOCK_MHZ else None
     return None
 
 
@@ -99,7 +109,13 @@ def has_nvidia_card() -> bool:
 
 
 def ancestors() -> set[int]:
-    return {parent.pid for parent in psutil.Process().parents()}
+    """Return those that this process may see: a shared server may hide other users' processes."""
+    found = set()
+    with suppress(psutil.Error):
+        process: psutil.Process | None = psutil.Process()
+        while process and (process := process.parent()):
+            found.add(process.pid)
+    return found
 
 
 def describe_process(pid: int) -> tuple[str | None, str | None]:

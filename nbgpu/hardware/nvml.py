@@ -11,6 +11,9 @@ import pynvml
 from nbgpu.errors import DriverError
 from nbgpu.hardware import host
 from nbgpu.hardware.gpu import ComputeMode, Gpu, Process
+from nbgpu.units import GIB
+
+NO_PERMISSION = "this process may not open it"
 
 _INIT_ADVICE = {
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "its libraries and its kernel module are different "
@@ -28,6 +31,7 @@ _PROCESS_LISTS: dict[str, Literal["compute", "graphics"]] = {
     "MPSCompute": "compute",
     "Compute": "compute",  # last, so that a process that does both counts as computing
 }
+_DESKTOP_PROGRAM_SIZE = GIB
 _SLOWDOWNS = {
     0x04: "power cap",
     0x08: "hardware slowdown",
@@ -87,6 +91,17 @@ def _running(api: str, handle: Any) -> list[Any] | None:
     return None
 
 
+def _only_draws(entry: Any) -> bool:
+    """Return whether a process that both draws and computes is just a program on the desktop.
+
+    Windows lists most programs so, with the memory of none. Linux lists those that use Vulkan.
+    """
+    if entry.usedGpuMemory is None:
+        return True
+    small = entry.usedGpuMemory < _DESKTOP_PROGRAM_SIZE
+    return small and "python" not in (host.describe_process(entry.pid)[0] or "")
+
+
 @dataclass(frozen=True)
 class Probe:
     """Reads one device, for as long as the session that found it is open."""
@@ -104,7 +119,7 @@ class Probe:
             return None
         try:
             # The first version counts the driver's reserve as used.
-            info = self._get("MemoryInfo", version=pynvml.nvmlMemory_v2)
+            info = self._get("MemoryInfo", version=getattr(pynvml, "nvmlMemory_v2", None))
             info = info or pynvml.nvmlDeviceGetMemoryInfo(self.handle)
         except pynvml.NVMLError as error:
             if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED or self.gpu.mig_parent:
@@ -123,10 +138,9 @@ class Probe:
             for api, kind in _PROCESS_LISTS.items()
             for entry in lists[api] or ()
         }
-        # Windows lists most desktop programs as computing too, and gives the memory of none.
         for entry in lists["Graphics"] or ():
-            if entry.usedGpuMemory is None:
-                found[entry.pid] = Process(entry.pid, "graphics")
+            if found[entry.pid].kind == "compute" and _only_draws(entry):
+                found[entry.pid] = Process(entry.pid, "graphics", entry.usedGpuMemory)
         return tuple(found.values()) if found or lists["Compute"] is not None else None
 
     def slowdowns(self) -> tuple[str, ...]:
@@ -174,18 +188,26 @@ def _slices(parent: Probe) -> Iterator[Probe]:
             yield Probe(replace(parent.gpu, mig_parent=False, **own), handle)
 
 
-def _probe(index: int) -> Probe:
+def _probe(index: int) -> Probe | None:
+    """Return None where NVML is a mere shell, as on a Jetson, which only CUDA can describe."""
     try:
         # By index, because a lookup by UUID fails for every GPU once one is lost.
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
     except Exception as error:
-        return Probe(Gpu(index, error=str(error)))
+        code = getattr(error, "value", None)
+        if code == pynvml.NVML_ERROR_NOT_SUPPORTED:
+            return None
+        denied = code == pynvml.NVML_ERROR_NO_PERMISSION  # a scheduler gave it to another job
+        return Probe(Gpu(index, error=NO_PERMISSION if denied else str(error)))
+    uuid = uuid.decode() if isinstance(uuid, bytes) else uuid
+    if not uuid.startswith("GPU-"):
+        return None
     get = Probe(Gpu(index), handle)._get
     bus = getattr(get("PciInfo"), "busId", None)
     gpu = Gpu(
         index,
-        uuid.decode() if isinstance(uuid, bytes) else uuid,
+        uuid,
         get("Name"),
         compute_capability=get("CudaComputeCapability"),
         pci_bus_id=bus.decode() if isinstance(bus, bytes) else bus,
@@ -201,7 +223,7 @@ def probes() -> list[Probe]:
     except pynvml.NVMLError as error:
         raise DriverError(f"NVML cannot count the GPUs: {error}. Run `nbgpu doctor`.") from None
     found = []
-    for probe in map(_probe, range(count)):
+    for probe in filter(None, map(_probe, range(count))):
         found += [probe, *(_slices(probe) if probe.gpu.mig_parent else ())]
     return found
 

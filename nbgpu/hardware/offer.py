@@ -81,6 +81,13 @@ def _with_host_memory(gpu: Gpu) -> Gpu:
     return replace(gpu, memory_total=shared.total, memory_used=shared.used, memory_free=shared.free)
 
 
+def why_no_gpu() -> str:
+    """Return why `all_gpus` found none."""
+    if host.has_nvidia_card() and nvml.read_gpus() is None:
+        return "this machine's NVIDIA card has no driver, or none inside this container"
+    return "this machine has no NVIDIA GPU"
+
+
 def all_gpus() -> list[Gpu]:
     """Return every GPU, whatever the mask: from NVML or, where it has none (Jetson), from CUDA."""
     if gpus := nvml.read_gpus():

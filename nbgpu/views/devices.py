@@ -14,7 +14,6 @@ _HEADER = ("GPU", "Name", "Memory", "Used", "Load", "Temp", "State", "Who")
 _NUMERIC = (3, 4, 5)
 _MOST_LISTED = 3
 _STATE_COLOURS = {"mine": markup.BLUE, "free": markup.GREEN, "busy": markup.ORANGE}
-_NO_GPU = "This machine has no NVIDIA GPU."
 
 
 def short_name(device: Device) -> str:
@@ -38,9 +37,11 @@ def _fraction(device: Device, size: int | None) -> float:
     return (size or 0) / device.memory_total if device.memory_total else 0
 
 
-def _process(process: Process) -> str:
+def _process(process: Process, device: Device) -> str:
     owner = ": ".join(filter(None, [process.user, plain(process.name or "", 32)]))
-    who = "this kernel" if process.pid == os.getpid() else owner or "someone"
+    who = owner or "someone"
+    if process.pid == device.own_pid:
+        who = "this kernel" if process.pid == os.getpid() else "probably this kernel"
     memory = "memory unknown" if process.memory is None else format_size(process.memory)
     return f"{who} (pid {process.pid}, {memory})"
 
@@ -50,7 +51,7 @@ def _who(device: Device) -> list[str]:
     processes = sorted(device.processes or (), key=lambda process: -(process.memory or 0))
     computing = [process for process in processes if process.kind == "compute"]
     names = [
-        _process(p) + ", leased" * any(p.pid == x.pid for x in device.leases or ())
+        _process(p, device) + ", leased" * any(p.pid == x.pid for x in device.leases or ())
         for p in computing
     ]
     listed = {process.pid for process in computing}
@@ -108,14 +109,18 @@ def _footer(survey: Survey) -> str:
     return "Not bound. `%gpu auto` takes the best free GPU."
 
 
+def _no_gpu(survey: Survey) -> str:
+    return f"{survey.why_none[:1].upper()}{survey.why_none[1:]}."
+
+
 def table_text(survey: Survey) -> str:
     rows = [_HEADER, *map(_text_row, survey.devices)]
-    return markup.text_table(rows, _NUMERIC) if survey.devices else _NO_GPU
+    return markup.text_table(rows, _NUMERIC) if survey.devices else _no_gpu(survey)
 
 
 def table_html(survey: Survey) -> Html:
     rows = [_HEADER, *map(_html_row, survey.devices)]
-    return markup.html_table(rows, _NUMERIC) if survey.devices else markup.block(_NO_GPU)
+    return markup.html_table(rows, _NUMERIC) if survey.devices else markup.block(_no_gpu(survey))
 
 
 @as_text.register

@@ -19,14 +19,15 @@ def _library(library: Library) -> tuple[str, str]:
     if library.version is None:
         return library.name, library.why_not or UNKNOWN
     verdict = "can use the GPU" if library.usable else f"cannot use a GPU: {library.why_not}"
-    return library.name, f"{library.version}, {markup.plain(verdict, 200)}"
+    return library.name, f"{library.version}, {verdict}"
 
 
 def _rows(info: SystemInfo) -> list[tuple[str, str]]:
     clock = f"{info.cpu_clock_mhz / 1000:.2f} GHz" if info.cpu_clock_mhz else f"clock {UNKNOWN}"
+    cores = f"{info.cpu_cores} usable core{'s' * (info.cpu_cores > 1)}"
     return [
         ("nbgpu", f"{info.nbgpu}, Python {info.python}, {info.platform}"),
-        ("CPU", f"{info.cpu_name}, {info.cpu_cores} usable cores, {clock}"),
+        ("CPU", f"{info.cpu_name}, {cores}, {clock}"),
         ("RAM", format_size(info.memory_total)),
         ("Driver", info.driver or (UNKNOWN if info.devices else "none")),
         ("CUDA", f"up to {info.cuda}" if info.cuda else UNKNOWN if info.devices else "none"),

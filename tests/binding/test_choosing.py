@@ -6,6 +6,8 @@ import pytest
 
 BUSY = {"processes": [{"pid": 3900001, "mib": 500}]}
 MPS = {"pid": 3900002, "mib": 30, "name": "nvidia-cuda-mps-server"}
+BOTH = {"pid": 3900004, "kind": "both"}  # listed as drawing and as computing
+DENIED = {"call": "nvmlDeviceGetHandleByIndex", "device": 0, "error": "NoPermission"}
 NO_NVML = [{"call": "nvmlInit", "error": "LibraryNotFound"}]
 
 
@@ -26,7 +28,10 @@ NO_NVML = [{"call": "nvmlInit", "error": "LibraryNotFound"}]
         ({"devices": [BUSY, {"compute_mode": "exclusive", "processes": [MPS]}]}, 1, False),
         ({"devices": [{"processes": [MPS, {"pid": 3900003, "kind": "mps"}]}, {}]}, 1, False),
         ({"devices": [{"processes": [MPS], "utilization": 80}, {"display": True}]}, 1, False),
-        ({"devices": [{"processes": [{"pid": 3900004, "kind": "both"}]}]}, 0, True),
+        ({"devices": [{"processes": [BOTH]}]}, 0, True),
+        ({"devices": [{"processes": [BOTH | {"mib": 51}]}]}, 0, True),
+        ({"devices": [{"processes": [BOTH | {"mib": 4000}]}, {"display": True}]}, 1, True),
+        ({"devices": [{}, {}], "faults": [DENIED]}, 1, False),
         ({"devices": [{"integrated": True}], "faults": NO_NVML}, 0, True),
     ],
 )
@@ -41,6 +46,51 @@ def test_auto_binds_and_lists_on_every_machine(on, spec, expected, integer):
     assert k.machine.calls(k.pid)["cuInit"] == 0
     assert k.offered() == [expected]
     assert k.run("pass").stderr == ""
+
+
+def test_a_small_python_that_draws_and_computes_is_no_desktop_program(on):
+    k = on({"devices": [{}]})
+    k.machine.update(0, processes=[BOTH | {"pid": k.pid, "mib": 400}])
+    assert k.value("nbgpu.list_devices()[0].processes[0].kind") == "compute"
+
+
+@pytest.mark.parametrize("uuid", ["real(handle)[4:]", "pynvml._nvmlCheckReturn(3)"])
+def test_a_jetson_is_described_by_cuda(on, uuid):
+    """Its NVML starts, but gives a UUID without its prefix, or none."""
+    k = on({"devices": [{"integrated": True}]})
+    k.run("import pynvml\nreal = pynvml.nvmlDeviceGetUUID")
+    k.run(f"pynvml.nvmlDeviceGetUUID = lambda handle: {uuid}")
+    assert "memory shared with the host" in k.run("%gpu auto").text
+    assert k.offered() == [0]
+    assert k.run("%gpu auto").stderr == ""
+
+
+def test_the_deprecated_pynvml_gives_bytes_and_lacks_the_second_memory_call(on):
+    k = on("server8")
+    k.run("""
+        import pynvml
+        del pynvml.nvmlMemory_v2
+        for name in ("nvmlDeviceGetUUID", "nvmlDeviceGetName", "nvmlSystemGetProcessName"):
+            setattr(pynvml, name, getattr(pynvml, name).__wrapped__)
+    """)
+    assert "(NVIDIA A100-SXM4-80GB, 79.2 GiB free)" in k.run("%gpu auto").text
+    assert k.offered() == [3]
+
+
+@pytest.mark.parametrize("error", ["GpuIsLost", "Unknown"])
+def test_a_failed_handle_is_never_used(on, error):
+    k = on({"devices": [{}, {}], "faults": [DENIED | {"call": "nvmlDevice*", "error": error}]})
+    k.run("%gpu auto")
+    calls = k.machine.calls(k.pid)
+    assert (calls["nvmlDeviceGetName"], calls["nvmlDeviceGetMemoryInfo"]) == (1, 1)
+    assert k.offered() == [1]
+
+
+def test_a_card_without_a_driver_is_not_called_no_gpu(on):
+    k = on({"devices": [], "faults": NO_NVML})
+    k.run("from nbgpu.hardware import host\nhost.has_nvidia_card = lambda: True")
+    for line in ("%gpu", "%gpu auto"):
+        assert "NVIDIA card has no driver" in k.run(line).text
 
 
 def test_no_gpu_binds_the_cpu_and_says_so(on):

@@ -1,5 +1,7 @@
 """Binding again, and binding after CUDA has started."""
 
+import os
+
 import pytest
 
 NEIGHBOUR = [{"pid": 3900001, "mib": 60000}]
@@ -48,9 +50,18 @@ def test_late_on_one_gpu_succeeds_even_with_its_memory_in_use(on, quirk):
     k = on({"devices": [{}]} | quirk)
     k.run("import cupy\nx = cupy.empty(60 << 30, 'u1')")
     assert "Warning" not in k.run("%gpu auto").text
+    assert ("this kernel (pid" in k.run("%gpu").text) == quirk.get("list_clients", True)
     k.run("%gpu release")
     k.machine.update(0, processes=[{"pid": 3900001, "mib": 500}, {"pid": 3900002, "mib": 500}])
     assert "No GPU is free" in k.fail("%gpu auto").traceback
+
+
+@pytest.mark.cupy
+def test_a_host_pid_that_exists_in_the_container_too_is_still_this_kernel(on):
+    k = on("single")
+    k.machine.update(pid_offset=os.getpid() - k.pid)
+    k.run("import cupy\nx = cupy.empty(1)")
+    assert "probably this kernel" in k.run("%gpu auto\n%gpu").text
 
 
 @pytest.mark.cupy

@@ -55,6 +55,19 @@ def test_a_stopped_holder_hangs_nobody(on, crowd):
     assert "shared with 1 other" in k.run("%gpu auto --share").text
 
 
+def test_a_parent_lends_its_gpu_only_to_children_that_inherit_the_binding(on):
+    k = on(idle(2), CUDA_VISIBLE_DEVICES="0,1")
+    k.run("""
+        import subprocess
+        before = dict(os.environ)
+        def childs_gpu(env):
+            code = "import nbgpu; print(nbgpu.bind().devices[0].index)"
+            return int(subprocess.check_output([sys.executable, "-c", code], env=env))
+        %gpu 0
+    """)
+    assert k.value("childs_gpu(os.environ), childs_gpu(before)") == (0, 1)
+
+
 def test_two_gpus_called_0_do_not_collide(machine, crowd):
     for digit in "12":
         job = machine({"devices": [{"uuid": f"GPU-{digit * 8}-0000-0000-0000-000000000000"}]})

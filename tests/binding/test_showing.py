@@ -1,5 +1,6 @@
 import json
 
+import psutil
 import pytest
 
 from nbgpu.hardware import host
@@ -61,6 +62,37 @@ def test_info_finds_out_in_child_processes(on):
     assert not k.value("{'cupy', 'torch', 'jax'} & set(sys.modules) or None")
     assert k.machine.calls(k.pid)["cuInit"] == 0
     assert set(k.machine.counters()["contexts_created"]) == {3}
+
+
+def test_info_names_a_failed_import_and_passes_over_a_bare_folder(script, tmp_path):
+    (tmp_path / "site" / "tensorflow").mkdir(parents=True)
+    (tmp_path / "site" / "numba.py").write_text("raise ImportError('needs\\n another NumPy')")
+    code = """
+        import nbgpu
+        from nbgpu.frameworks import census
+        census.NAMES = {name: census.NAMES[name] for name in ("numba", "tensorflow")}
+        print([library.why_not for library in nbgpu.system_info().frameworks])
+    """
+    printed = script(code, PYTHONPATH=tmp_path / "site")
+    assert printed == "['it fails to import: needs another NumPy']\n"
+
+
+def test_a_child_finds_an_nbgpu_that_came_from_the_working_folder(script):
+    code = """
+        import os, sys
+        from nbgpu.hardware import child, claim
+        sys.path[:] = [entry for entry in sys.path if not os.path.isdir(f"{entry}/nbgpu")]
+        print(child.ask(claim.bound, timeout=60))
+    """
+    assert script(code) == "None\n"
+
+
+def test_ancestors_that_the_server_hides_are_left_out(monkeypatch):
+    def refuse(process):
+        raise psutil.AccessDenied(process.pid)
+
+    monkeypatch.setattr(psutil.Process, "parent", refuse)
+    assert host.ancestors() == set()
 
 
 def test_info_survives_a_broken_driver(on):

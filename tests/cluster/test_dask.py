@@ -114,6 +114,14 @@ def test_the_live_table_follows_the_cluster_until_stopped(dask, host):
     assert dask.value(threads) == 0 and "Stopped" in dask.value(shown)
 
 
+def test_dask_starts_after_the_gpus_are_hidden(kernel, machine):
+    kernel(machine("single")).run("""
+        %gpu cpu
+        from distributed.system_monitor import SystemMonitor
+        SystemMonitor().update()
+    """)
+
+
 def test_what_is_not_a_usable_cluster_is_refused(dask):
     dask.run("threads = Client(LocalCluster(n_workers=1, processes=False, **loopback))")
     for line, cause in {
