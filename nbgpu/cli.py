@@ -27,6 +27,8 @@ def _demo(_options: argparse.Namespace) -> int:
 def _doctor(options: argparse.Namespace) -> int:
     from nbgpu.doctor import examine
 
+    if sys.stderr.isatty():
+        print("Testing, for up to a minute.", file=sys.stderr)
     report = examine()
     print(report.to_json() if options.json else report)
     return 0 if report.ok else 1

@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
+from nbgpu.doctor import examination
 from nbgpu.doctor.driver_trials import SPIN_PTX
 
 DRIVER_CHECKS = ("driver", "GPU", "probe", "CUDA identity", "process memory", "wait", "timer floor")
@@ -89,15 +91,26 @@ def test_a_slow_wait_fails_the_floor(doctor, machine):
     assert failed(doctor(slow)) & set(DRIVER_CHECKS) == {"timer floor"}
 
 
+def test_a_slow_wait_on_a_shared_gpu_proves_nothing(script, machine):
+    slow = machine({"devices": [{}], "faults": [{"call": "cuCtxSynchronize", "delay_ms": 3}]})
+    code = "from nbgpu.doctor.driver_trials import *; print(timer_floor(True, shared=True).status)"
+    assert script(code, slow) == "skipped\n"
+
+
+@pytest.mark.parametrize(("slow", "status"), [(False, "fail"), (True, "skipped")])
+def test_only_a_quick_trial_fails_by_timing_out(monkeypatch, slow, status):
+    monkeypatch.setattr(examination, "_FAIR_TIMEOUT_S", 0.1)
+    trial = examination._Trial("sleeper", time.sleep, (100,), "", slow=slow)
+    assert examination._run(trial, None, timeout=0.2).status == status
+
+
 @pytest.mark.parametrize(
     ("spec", "cause"),
     [
         ("broken-driver", "driver/library version mismatch"),
         ("lost-gpu", "GPU 1 does not answer"),
-        (
-            {"devices": [{}], "faults": [{"call": "nvmlInit", "delay_ms": 100_000}]},
-            "no answer within",
-        ),
+        ({"devices": [{}], "faults": [{"call": "cuInit", "error": "Unknown"}]}, "does not start"),
+        ({"devices": [{}], "faults": [{"call": "cuInit", "error": "NoDevice"}]}, "offers none"),
     ],
 )
 def test_a_broken_driver_is_named(doctor, machine, spec, cause):
@@ -106,7 +119,15 @@ def test_a_broken_driver_is_named(doctor, machine, spec, cause):
 
 
 def test_what_cannot_be_tested_is_skipped(doctor, machine):
-    assert doctor(machine("container"))["process memory"]["status"] == "skipped"
+    faults = [
+        {"call": "nvmlDeviceGetHandleByIndex", "device": 0, "error": "NoPermission"},
+        {"call": "cuModuleLoadData", "error": "JitCompilerNotFound"},
+    ]
+    checks = doctor(machine({"devices": [{}, {}], "pid_offset": 5000000, "faults": faults}))
+    statuses = [checks[name]["status"] for name in ("driver", "GPU", "process memory", "wait")]
+    assert statuses == ["pass", "pass", "skipped", "skipped"]
+    full = machine({"devices": [{"other_used_mib": 81000}]})
+    assert "room for another process" in doctor(full)["GPU"]["reason"]
     busy = machine({"devices": [{"other_used_mib": 70000}]})
     assert "No GPU is free" in doctor(busy)["GPU"]["reason"]
     assert busy.counters()["contexts_created"] == {}

@@ -6,17 +6,30 @@ import os
 import time
 from ctypes import c_size_t, c_uint64, c_void_p
 
-from nbgpu.binding.mask import HIDE_ALL, MASK
+from nbgpu.binding.mask import HIDE_ALL, MASK, entries
 from nbgpu.doctor.report import Verdict
 from nbgpu.errors import DriverError
 from nbgpu.hardware import cuda, nvml, offer
+from nbgpu.hardware.gpu import Gpu
 from nbgpu.timing import timer
 from nbgpu.units import MIB, format_duration, format_size
 
 _ALLOCATION = 64 * MIB
 _SPIN_S = 0.1
 _HIGHEST_FLOOR_S = 500e-6
+_FLOOR_PATIENCE_S = 1.5
 _NON_BLOCKING = 1
+_NO_PTX_COMPILER = (221, 223)  # CUDA_ERROR_JIT_COMPILER_NOT_FOUND and JIT_COMPILATION_DISABLED
+_MISMATCH = (
+    "CUDA's library and the kernel module are different versions. Take other copies of libcuda, "
+    "such as cuda/compat, off the library path, or restart the machine."
+)
+_START_FIXES = {
+    802: "Start nvidia-fabricmanager, of the same version as the driver.",
+    803: _MISMATCH,
+    804: _MISMATCH,
+    999: "Reload the nvidia_uvm kernel module, as is needed after a suspend, or restart.",
+}
 # PTX, which the driver compiles by itself, so that this trial needs no toolkit or framework.
 SPIN_PTX = b"""
 .version 6.0
@@ -46,24 +59,40 @@ def _start_with_context() -> cuda.Driver:
     return driver
 
 
+def _cuda_fault(gpus: list[Gpu]) -> Verdict | None:
+    """NVML can be well, and nvidia-smi with it, while CUDA is not."""
+    try:
+        if offer.start_cuda() or not entries(gpus, os.environ):
+            return None
+    except cuda.CudaError as error:
+        return Verdict("fail", f"CUDA does not start: {error}", _START_FIXES.get(error.code))
+    fix = (
+        f"Check that {cuda.LIBRARY} is installed. "
+        "A container needs `compute` in NVIDIA_DRIVER_CAPABILITIES."
+    )
+    return Verdict("fail", "NVML lists GPUs, but CUDA offers none", fix)
+
+
 def driver_answers() -> Verdict:
     for old in importlib.metadata.distributions(name="pynvml"):
         if int(old.version.partition(".")[0]) < 12:  # later ones only depend on NVIDIA's
             reason = f"the deprecated pynvml {old.version} shadows NVIDIA's ({nvml.module_file()})"
             return Verdict("fail", reason, "Uninstall pynvml, then reinstall nvidia-ml-py.")
     try:
-        gpus, (driver, newest_cuda) = offer.all_gpus(), nvml.versions()
+        with nvml.session():  # without persistence mode, each opening takes seconds a GPU
+            gpus, (driver, newest_cuda) = offer.all_gpus(), nvml.versions()
+            lost = [gpu for gpu in gpus if gpu.error not in (None, nvml.NO_PERMISSION)]
+            fault = _cuda_fault(gpus) if gpus and not lost else None
     except DriverError as error:
         cause, _, fix = str(error).partition(". ")
         return Verdict("fail", cause, fix)
     if not gpus:
-        return Verdict("skipped", "this machine has no NVIDIA GPU")
-    if lost := [f"GPU {gpu.label} does not answer ({gpu.error})" for gpu in gpus if gpu.error]:
-        return Verdict(
-            "fail", ", ".join(lost), "Look for Xid errors in dmesg; restart the machine."
-        )
+        return Verdict("skipped", offer.why_no_gpu())
+    if lost:
+        reason = ", ".join(f"GPU {gpu.label} does not answer ({gpu.error})" for gpu in lost)
+        return Verdict("fail", reason, "Look for Xid errors in dmesg; restart the machine.")
     versions = f"driver {driver}, CUDA up to {newest_cuda}" if driver else "CUDA without NVML"
-    return Verdict("pass", f"{versions}; devices: {len(gpus)}")
+    return fault or Verdict("pass", f"{versions}; devices: {len(gpus)}")
 
 
 def _look_at_everything() -> bool:
@@ -123,7 +152,12 @@ def memory_follows(uuid: str) -> Verdict:
 
 def wait_covers_side_stream() -> Verdict:
     driver = _start_with_context()
-    module = c_void_p(driver.get("cuModuleLoadData", c_void_p, SPIN_PTX))
+    try:
+        module = c_void_p(driver.get("cuModuleLoadData", c_void_p, SPIN_PTX))
+    except cuda.CudaError as error:
+        if error.code not in _NO_PTX_COMPILER:
+            raise
+        return Verdict("skipped", f"the driver cannot compile the test kernel: {error.name}")
     kernel = c_void_p(driver.get("cuModuleGetFunction", c_void_p, module, b"spin"))
     stream = c_void_p(driver.get("cuStreamCreate", c_void_p, _NON_BLOCKING))
     length = c_uint64(int(_SPIN_S * 1e9))
@@ -145,14 +179,18 @@ def wait_covers_side_stream() -> Verdict:
     return Verdict("fail" if unfinished or timing.total < _SPIN_S * 0.9 else "pass", reason)
 
 
-def timer_floor(on_gpu: bool) -> Verdict:
+def timer_floor(on_gpu: bool, shared: bool) -> Verdict:
     if on_gpu:
         _start_with_context()
-    readings = []
-    for _ in range(20):
+    readings: list[float] = []
+    # A wait queues behind other processes' kernels, such as another trial's, so outlast those.
+    deadline = time.monotonic() + _FLOOR_PATIENCE_S
+    while len(readings) < 20 or (min(readings) >= _HIGHEST_FLOOR_S and time.monotonic() < deadline):
         with timer() as timing:
             pass
         readings.append(timing.total)
     floor = min(readings)
     reason = f"an empty block reads {format_duration(floor)} on {timing.device}"
-    return Verdict("pass" if floor < _HIGHEST_FLOOR_S else "fail", reason)
+    if floor < _HIGHEST_FLOOR_S:
+        return Verdict("pass", reason)
+    return Verdict("skipped", f"{reason}, which others use") if shared else Verdict("fail", reason)

@@ -3,7 +3,7 @@
 import os
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -11,17 +11,19 @@ from typing import NamedTuple
 from nbgpu.binding import environment, inventory, leases, mask
 from nbgpu.binding.acquire import acquire
 from nbgpu.binding.device import Device
+from nbgpu.binding.info import trials_at_once
 from nbgpu.binding.request import Request
 from nbgpu.doctor import driver_trials, library_trials
 from nbgpu.doctor.report import Check, Report, Verdict
-from nbgpu.errors import NbgpuError
+from nbgpu.errors import NbgpuError, NoFreeGpuError
 from nbgpu.frameworks import census
-from nbgpu.hardware import child, claim, cuda, host
+from nbgpu.hardware import child, claim, cuda, nvml
+from nbgpu.units import MIB
 from nbgpu.version import __version__
 
 _BUDGET_S = 55
-_FAIR_TIMEOUT_S = 15  # a trial that outlasts this has hung
-_MOST_AT_ONCE = 3  # each has a context of several hundred MiB
+_FAIR_TIMEOUT_S = 25  # a trial that outlasts this has hung, unless it is a slow one
+_TRIAL_SIZE = 768 * MIB  # mostly its context
 _REPORT_IT = "Please report this, with the output of `nbgpu doctor --json`."
 _BY_UUID = f"Set {mask.MASK} to the GPU's UUID before starting Python. {_REPORT_IT}"
 
@@ -32,11 +34,22 @@ class _Trial(NamedTuple):
     arguments: tuple[object, ...]
     fix: str
     needs_gpu: bool = True
+    slow: bool = False  # it imports a framework or compiles, which a cold disk can drag out
 
 
-def _trials(uuid: str | None) -> Iterator[_Trial]:
+class _Bench(NamedTuple):
+    """Where the trials run."""
+
+    check: Check
+    device: Device | None
+    variables: dict[str, str]  # that give the device to a child
+    at_once: int
+
+
+def _trials(device: Device | None) -> Iterator[_Trial]:
     """The quick ones come first, so that a slow framework cannot use up their time."""
     drivers, libraries = driver_trials, library_trials
+    uuid, shared = (device.uuid, bool(device.busy)) if device else (None, False)
     yield _Trial("probe", drivers.probe_is_harmless, (), _BY_UUID)
     yield _Trial("CUDA identity", drivers.cuda_gets, (uuid,), _BY_UUID)
     fix = f"Do not trust this kernel's share in `%gpumem`. {_REPORT_IT}"
@@ -44,20 +57,19 @@ def _trials(uuid: str | None) -> Iterator[_Trial]:
     fix = f"Synchronize with your framework's own call. {_REPORT_IT}"
     yield _Trial("wait", drivers.wait_covers_side_stream, (), fix)
     fix = "Time short work with `-r`, and try again when the machine is quieter."
-    yield _Trial("timer floor", drivers.timer_floor, (bool(uuid),), fix, needs_gpu=False)
+    yield _Trial("timer floor", drivers.timer_floor, (bool(uuid), shared), fix, needs_gpu=False)
     fix = "Set NBGPU_LEASE_DIR to a local folder that every user can write to (mode 1777)."
     yield _Trial("leases", libraries.leases_work, (), fix, needs_gpu=False)
     fix = "pip install --upgrade ipywidgets jupyterlab_widgets"
     yield _Trial("widgets", libraries.widgets_match, (), fix, needs_gpu=False)
     fix = f"If a library is missing, install the CUDA toolkit that CuPy needs. {_REPORT_IT}"
-    yield _Trial(
-        "kernels", libraries.kernels_agree, (uuid,), fix if uuid else _REPORT_IT, needs_gpu=False
-    )
+    fix = fix if uuid else _REPORT_IT
+    yield _Trial("kernels", libraries.kernels_agree, (uuid,), fix, needs_gpu=False, slow=True)
     for module in census.installed():
         name = f"{census.NAMES[module]} identity"
-        yield _Trial(name, libraries.framework_gets, (module, uuid), _BY_UUID)
+        yield _Trial(name, libraries.framework_gets, (module, uuid), _BY_UUID, slow=True)
     fix = "Reinstall PyTorch, and take other copies of cuDNN off LD_LIBRARY_PATH."
-    yield _Trial("cuDNN", libraries.cudnn_convolves, (uuid,), fix)
+    yield _Trial("cuDNN", libraries.cudnn_convolves, (uuid,), fix, slow=True)
 
 
 def _run(trial: _Trial, env: Mapping[str, str], timeout: float) -> Check:
@@ -65,61 +77,74 @@ def _run(trial: _Trial, env: Mapping[str, str], timeout: float) -> Check:
         verdict = Verdict(*child.ask(trial.function, *trial.arguments, timeout=timeout, env=env))
     except child.ChildError as error:
         verdict = Verdict("fail", str(error))
-        if isinstance(error, child.ChildTimeoutError) and timeout < _FAIR_TIMEOUT_S:
+        if isinstance(error, child.ChildTimeoutError) and (trial.slow or timeout < _FAIR_TIMEOUT_S):
             verdict = Verdict("skipped", "the minute was up", "Run it again: caches are warm now.")
     fix = verdict.fix or (trial.fix if verdict.status == "fail" else None)
     return Check(trial.name, verdict.status, verdict.reason, fix)
 
 
-def _borrow_gpu(stack: ExitStack) -> tuple[Device, dict[str, str]]:
-    """Return the bound GPU, or lease a free one, and the variables that give it to a child."""
+def _room_for_trials(device: Device, in_use: Collection[str]) -> int:
+    if device.compute_mode == "exclusive" and device.uuid in in_use:
+        return 0
+    at_once = trials_at_once([device])
+    return (
+        at_once if device.memory_free is None else min(at_once, device.memory_free // _TRIAL_SIZE)
+    )
+
+
+def _borrow_gpu(stack: ExitStack) -> _Bench:
+    """Take the bound GPU, or lease a free one."""
+    stack.enter_context(nvml.session())  # keeps GPUs awake for the trials without persistence mode
     env, devices = environment.inherited(), inventory.list_devices()
     in_use = cuda.active_devices().values()
-    devices = [d for d in devices if not (d.compute_mode == "exclusive" and d.uuid in in_use)]
+    allowed = [device for device in devices if device.allowed]
+    roomy = [device for device in allowed if _room_for_trials(device, in_use)]
+    if not allowed:
+        return _no_bench(f"{mask.MASK} hides every GPU")
+    if not roomy:
+        fix = "If this kernel fills the GPU, restart it and run the doctor first."
+        return _no_bench("no GPU has room for another process", fix)
     stack.callback(leases.keep_only, claim.bound() or ())
-    device = next((d for d in devices if d.mine), None) or acquire(devices, Request("auto"))[0][0]
-    entry = mask.entries(inventory.list_devices(), env)[device.uuid or ""]
-    return device, mask.variables([entry], env)
+    device = next((d for d in roomy if d.mine), None) or acquire(roomy, Request("auto"))[0][0]
+    return _Bench(
+        Check("GPU", "pass", f"testing on GPU {device.label}, {device.name or 'name unknown'}"),
+        device,
+        mask.variables([mask.entries(devices, env)[device.uuid or ""]], env),
+        _room_for_trials(device, in_use),
+    )
 
 
-def _find_gpu(driver: Check, stack: ExitStack) -> tuple[Check, Device | None, dict[str, str]]:
-    why, fix = "the driver check did not pass", None
-    if driver.status == "skipped":
-        why = driver.reason
-    elif mask.hides_all(environment.inherited()):
-        why = f"{mask.MASK} hides every GPU"
-    elif driver.status == "pass":
-        try:
-            device, variables = _borrow_gpu(stack)
-            return (
-                Check("GPU", "pass", f"testing on GPU {device.label}, {device.name}"),
-                device,
-                variables,
-            )
-        except NbgpuError as error:
-            why = str(error).partition("\nTry ")[0]
-            fix = "Run `%gpu auto --share`, then `%gpu doctor`, to test on a busy one."
-    return Check("GPU", "skipped", why, fix), None, {mask.MASK: mask.HIDE_ALL}
+def _no_bench(why: str, fix: str | None = None) -> _Bench:
+    check = Check("GPU", "skipped", why, fix)
+    return _Bench(check, None, {mask.MASK: mask.HIDE_ALL}, trials_at_once([]))
+
+
+def _find_gpu(driver: Check, stack: ExitStack) -> _Bench:
+    if driver.status != "pass":
+        return _no_bench(driver.reason if driver.status == "skipped" else "the driver check failed")
+    try:
+        return _borrow_gpu(stack)
+    except NbgpuError as error:
+        fix = "Run `%gpu auto --share`, then `%gpu doctor`, to test on a busy one."
+        return _no_bench(
+            str(error).partition("\nTry ")[0], fix if isinstance(error, NoFreeGpuError) else None
+        )
 
 
 def examine() -> Report:
     """Run every check, in child processes, within a minute. This process's CUDA is untouched."""
     deadline = time.monotonic() + _BUDGET_S
     first = _Trial("driver", driver_trials.driver_answers, (), "Check that `nvidia-smi` works.")
-    driver = _run(first, os.environ, _FAIR_TIMEOUT_S)
+    driver = _run(first, environment.inherited(), _FAIR_TIMEOUT_S)
     with ExitStack() as stack:
-        gpu, device, variables = _find_gpu(driver, stack)
-        env = dict(os.environ) | variables
+        bench = _find_gpu(driver, stack)
+        env = dict(os.environ) | bench.variables
 
         def run(trial: _Trial) -> Check:
-            if trial.needs_gpu and device is None:
+            if trial.needs_gpu and bench.device is None:
                 return Check(trial.name, "skipped", "there is no GPU to test on")
             return _run(trial, env, max(0, deadline - time.monotonic()))
 
-        exclusive = device is not None and device.compute_mode == "exclusive"
-        at_once = 1 if exclusive else min(_MOST_AT_ONCE, host.usable_cores())
-        with ThreadPoolExecutor(at_once) as threads:
-            checks = tuple(threads.map(run, _trials(device.uuid if device else None)))
-    return Report(
-        __version__, platform.python_version(), platform.platform(), (driver, gpu, *checks)
-    )
+        with ThreadPoolExecutor(bench.at_once) as threads:
+            checks = (driver, bench.check, *threads.map(run, _trials(bench.device)))
+    return Report(__version__, platform.python_version(), platform.platform(), checks)

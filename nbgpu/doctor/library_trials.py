@@ -6,12 +6,13 @@ from importlib.util import find_spec
 from typing import Any
 
 from nbgpu.binding import leases
-from nbgpu.doctor.report import Verdict
+from nbgpu.doctor.report import Status, Verdict
 from nbgpu.errors import UnavailableError
 from nbgpu.frameworks import census
 from nbgpu.hardware import child, claim
 
 _TOLERANCE = 1e-5
+_CUDNN_TOLERANCE = 1e-4  # it may choose Winograd's method or an FFT, which round more
 _FIRST_UNIFORMS = (0.7353244530968368, 0.6142074400559068, 0.11007806099951267)  # of seed 12345
 _TRIAL_LEASE = "doctor"
 
@@ -20,7 +21,9 @@ def framework_gets(module: str, uuid: str) -> Verdict:
     version, why_not, used = census.try_library(module)
     if why_not:
         fix = f"To use {census.NAMES[module]} on the GPU, install its build for this driver's CUDA."
-        return Verdict("skipped", f"{version} cannot use the GPU: {why_not}", fix)
+        return Verdict(
+            "skipped", f"{version} cannot use the GPU: {why_not}" if version else why_not, fix
+        )
     if used != [uuid]:
         return Verdict("fail", f"{version} allocates on {', '.join(used) or 'no GPU'}, not {uuid}")
     return Verdict("pass", f"{version} allocates on {uuid}")
@@ -68,9 +71,8 @@ def cudnn_convolves(uuid: str) -> Verdict:
         error = _convolution_error("torch")
     except UnavailableError as missing:
         return Verdict("skipped", str(missing))
-    return Verdict(
-        "pass" if error <= _TOLERANCE else "fail", f"a convolution is off by {error:.1g}"
-    )
+    status: Status = "pass" if error <= _CUDNN_TOLERANCE else "fail"
+    return Verdict(status, f"a convolution's relative error is {error:.1g}")
 
 
 def lease_holders() -> list[int | None]:
@@ -101,7 +103,7 @@ def widgets_match() -> Verdict:
     widgets, front_end = _version("ipywidgets"), _version("jupyterlab_widgets")
     if widgets is None:
         return Verdict("fail", "ipywidgets is not installed")
-    if not front_end or not _version("jupyterlab"):
+    if not front_end or not _version("jupyterlab") or _version("google-colab"):
         return Verdict("pass", f"ipywidgets {widgets}; the front end is not in this environment")
     # ipywidgets 8 needs the front end's version 3, which in turn cannot show ipywidgets 7.
     match = (int(widgets.partition(".")[0]) >= 8) == (int(front_end.partition(".")[0]) >= 3)
