@@ -6,7 +6,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from nbgpu.errors import UnavailableError, UsageError
+from nbgpu.errors import DriverError, UnavailableError, UsageError
+from nbgpu.hardware import offer
+from nbgpu.kernels import cupy_wheel
 
 _PACKAGE = Path(__file__).parent
 _HOMES = (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks")  # in a wheel; in a checkout
@@ -59,9 +61,20 @@ def _copy(originals: list[Path], folder: Path) -> None:
         print(f"Kept {names} unchanged. For a fresh copy of one, rename it and run this again.")
 
 
-def _missing() -> list[str]:
-    needs = ["scipy"] if find_spec("cupy") else ["scipy", "ziglang"]
-    return [name for name in needs if not find_spec(name)]
+def _has_gpu() -> bool:
+    try:
+        return bool(offer.all_gpus())
+    except DriverError:  # the notebooks' first cell will say so
+        return False
+
+
+def _name_what_is_missing() -> None:
+    has_gpu = _has_gpu()
+    needs = ["scipy"] if has_gpu else ["scipy", "ziglang"]
+    if missing := [name for name in needs if not find_spec(name)]:
+        print(f"The notebooks also need: `pip install {' '.join(missing)}`.")
+    if has_gpu and not find_spec("cupy"):
+        print(f"The notebooks need CuPy to use this machine's GPU. {cupy_wheel.remedy()}.")
 
 
 def _launch(folder: Path, first: str) -> None:
@@ -82,8 +95,7 @@ def _launch(folder: Path, first: str) -> None:
 def run(folder: Path, launch: bool) -> int:
     originals = _originals()
     _copy(originals, folder)
-    if missing := _missing():
-        print(f"The notebooks also need: `pip install {' '.join(missing)}`.")
+    _name_what_is_missing()
     if launch:
         _launch(folder, originals[0].name)
     return 0

@@ -5,6 +5,7 @@ import numbers
 import operator
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -45,9 +46,16 @@ def number(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
     raise UsageError(f"{name} must be a finite {dtype} number, not {value!r}.")
 
 
+def items(value: Any, most: int) -> list[Any]:
+    """Return up to one item too many, so that a huge iterable is refused without being read."""
+    return list(islice(value, most + 1))
+
+
 def shape(name: str, value: Any) -> Shape:
     with suppress(TypeError):
-        lengths = tuple(map(operator.index, value if np.iterable(value) else [value]))
+        lengths = tuple(
+            map(operator.index, items(value, MAX_AXES) if np.iterable(value) else [value])
+        )
         if min(lengths, default=0) >= 0 and len(lengths) <= MAX_AXES:
             return lengths
     raise UsageError(

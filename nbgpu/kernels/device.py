@@ -43,7 +43,7 @@ class Device(ABC):
         """Return a function that queues the program, given arrays and NumPy scalars."""
 
     def matmul(self, left: Array, right: Array, out: Array) -> None:
-        """Queue a product of stacks of matrices, as numpy.matmul defines it."""
+        """Queue a product of contiguous stacks of matrices, as numpy.matmul defines it."""
         raise NotImplementedError
 
     @abstractmethod

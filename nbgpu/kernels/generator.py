@@ -39,7 +39,8 @@ class Generator:
 
     Flat element i of a draw comes from substream i mod `substreams`, and the next draw carries
     on from there. So the numbers depend on the seed and on `substreams`, never on the device.
-    `seed` is a whole number from 1 to 2147462578, or the six words of a state.
+    `seed` is a whole number from 1 to 2147462578, or the six words of a state. Different
+    whole numbers give related sequences, so take independent generators from `jumped`.
     """
 
     def __init__(self, seed: int | Sequence[int] = 12345, substreams: int = 15360) -> None:

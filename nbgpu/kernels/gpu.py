@@ -9,27 +9,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbgpu.errors import DeviceError, UnavailableError
-from nbgpu.kernels import tuning
+from nbgpu.kernels import cupy_wheel, tuning
 from nbgpu.kernels.device import Array, Device, Launcher, Shape
-from nbgpu.kernels.errors import CompileError, out_of_memory
+from nbgpu.kernels.errors import CompileError, gist, out_of_memory
 from nbgpu.kernels.program import Program
 
+_INSUFFICIENT_DRIVER = 35  # a cudaError_t
 
-def _gist(error: Exception) -> str:
-    """Return the line of a long message that names the cause."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip("= ")]
-    return (lines[-1] if lines else type(error).__name__).rstrip(".")
+
+def _unusable(cause: str) -> UnavailableError:
+    return UnavailableError(
+        f"{cause}.\n{cupy_wheel.remedy()} and restart Python, or begin with `%gpu cpu`."
+    )
 
 
 def _import_cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
-        cause = "" if error.name == "cupy" else f", which fails to load ({_gist(error)})"
-        raise UnavailableError(
-            f"Kernels on a GPU need CuPy{cause}: `pip install cupy-cuda13x` "
-            "(`cupy-cuda12x` for CUDA 12), or use `%gpu cpu`."
-        ) from None
+        cause = "" if error.name == "cupy" else f", which fails to load ({gist(error)})"
+        raise _unusable(f"Kernels on a GPU need CuPy{cause}") from None
+    try:
+        cupy.cuda.runtime.getDevice()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status != _INSUFFICIENT_DRIVER:
+            raise
+        raise _unusable("This CuPy was built for a newer CUDA than the driver runs") from None
     return cupy
 
 
@@ -83,14 +88,13 @@ class GpuDevice(Device):
         try:
             module.compile()
         except self._cupy.cuda.compiler.CompileException as error:
+            if "invalid value for --gpu-architecture" in str(error):
+                raise _unusable(f"CuPy's compiler does not support the {self.name()}") from None
             raise CompileError(f"{program.name} does not compile:\n{error}".strip()) from None
         except (ImportError, OSError, RuntimeError) as error:
             if type(error).__name__.startswith("CUDA"):  # the device's fault, not the compiler's
                 raise
-            raise UnavailableError(
-                f"CuPy cannot run its compiler ({_gist(error)}): "
-                "`pip install 'cupy-cuda13x[ctk]'` installs it, or use `%gpu cpu`."
-            ) from None
+            raise _unusable(f"CuPy cannot run its compiler ({gist(error)})") from None
         functions: dict[int, Any] = {}  # a loaded function belongs to one GPU
         current_gpu = self._cupy.cuda.runtime.getDevice
 
@@ -108,7 +112,7 @@ class GpuDevice(Device):
         except MemoryError:
             raise out_of_memory(left.nbytes + right.nbytes, self.name()) from None
         except (ImportError, OSError, RuntimeError) as error:
-            raise DeviceError(f"cuBLAS failed ({_gist(error)}). Try method='tiled'.") from None
+            raise DeviceError(f"cuBLAS failed ({gist(error)}). Try method='tiled'.") from None
 
     def check_torch(self, torch: Any, shape: Shape) -> None:
         if not torch.cuda.is_available():

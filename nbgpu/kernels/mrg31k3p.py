@@ -47,7 +47,7 @@ def _as_columns(state: Sequence[int]) -> Words:
 def from_seed(seed: Any) -> tuple[int, ...]:
     if not np.iterable(seed):
         return (checks.integer("seed", seed, 1, MODULI[1] - 1),) * 6
-    words = list(seed)
+    words = checks.items(seed, 6)
     if len(words) != 6:
         raise UsageError(f"seed must be one whole number or six, not {seed!r}.")
     state = tuple(

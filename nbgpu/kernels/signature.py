@@ -6,6 +6,7 @@ A driver takes arguments as raw bytes: a Python float given for a `float` arrive
 import numbers
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,6 +36,9 @@ _DTYPES: dict[str, np.dtype[Any]] = {name: dtype for dtype, name in C_TYPES.item
     "long": np.dtype("long"),
     "unsigned long": np.dtype("L"),
     "size_t": np.dtype(np.uint64),
+}
+_DTYPES |= {
+    f"{name} int": dtype for name, dtype in _DTYPES.items() if name.endswith(("short", "long"))
 }
 _QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict"}
 _NOT_CODE = re.compile(
@@ -69,7 +73,8 @@ class Parameter:
             wanted = "a NumPy scalar of its type, such as numpy.float32(2)"
         elif self.dtype.kind == "f":
             if isinstance(value, numbers.Real):
-                return self.dtype.type(value)  # type: ignore[no-any-return]
+                with suppress(OverflowError):  # an integer past the largest double
+                    return self.dtype.type(value)  # type: ignore[no-any-return]
             wanted = "a number"
         else:
             if isinstance(value, int | np.integer | np.bool_) and int(value) in self._integers:

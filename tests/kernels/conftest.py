@@ -49,6 +49,7 @@ class StrictDevice(CpuDevice):
         return recorded
 
     def matmul(self, left, right, out):
+        assert left.flags.c_contiguous and right.flags.c_contiguous, "CuPy would copy it"
         np.matmul(left._finished(), right._finished(), out=out._finished())
 
 

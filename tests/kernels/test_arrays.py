@@ -68,6 +68,7 @@ def test_what_a_cpu_array_cannot_do_is_said(cpu):
 def test_bad_allocations(refused):
     for pattern, call in {
         "shape must be": lambda: kernels.empty((2, -1)),
+        "not range": lambda: kernels.empty(range(10**12)),
         "not 'big'": lambda: kernels.empty("big"),
         "dtype must be .* not object": lambda: kernels.zeros(1, object),
         "dtype must be .* not nonsense": lambda: kernels.zeros(1, "nonsense"),

@@ -159,6 +159,12 @@ def test_views_as_inputs(shipped_device, method):
     assert_close(conv2d_grad_weight(views[2], views[0], w.shape, method=method), dw)
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_reversed_axis_of_one_is_contiguous_and_works(shipped_device, method):
+    x, w = to_device([[[[1, 2]]]], dtype="f4"), to_device([[[[3]]]], dtype="f4")
+    assert conv2d(x[::-1], w[..., ::-1, ::-1], method=method).tolist() == [[[[3, 6]]]]
+
+
 @pytest.mark.parametrize("method", ["direct", "gemm", "tiled"])
 def test_a_nan_reaches_only_the_outputs_that_see_it(device, method):
     x, w = np.ones((2, 1, 9, 9), np.float32), np.ones((3, 1, 3, 3), np.float32)

@@ -104,7 +104,7 @@ def test_errors_on_a_gpu_are_short(kernel, machine):
     assert "method='tiled'" in notebook.fail("kernels.conv2d(x, x, method='gemm')").traceback
 
 
-def test_a_bound_gpu_without_cupy_is_one_line(script, machine):
+def test_a_bound_gpu_without_cupy_says_what_to_install(script, machine):
     output = script(
         """
         import sys, nbgpu
@@ -120,7 +120,30 @@ def test_a_bound_gpu_without_cupy_is_one_line(script, machine):
         """,
         machine("single"),
     )
-    assert re.fullmatch(r".*pip install cupy-cuda13x.*%gpu cpu.*\n", output)
+    assert re.fullmatch(r".*need CuPy.\nRun `pip install .*cupy-cuda13x.*%gpu cpu.*\n", output)
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ({"cuda_version": 12040}, "built for a newer CUDA than the driver runs"),
+        ({"devices": [{"name": "V100", "compute_capability": [7, 0]}]}, "not support the V100"),
+    ],
+)
+def test_the_wrong_cupy_is_named_with_the_right_one(script, machine, spec, cause):
+    output = script(
+        """
+        from nbgpu import UnavailableError, kernels
+
+        try:
+            kernels.spin(0)
+        except UnavailableError as error:
+            print(error)
+        """,
+        machine({"devices": [{}]} | spec),
+    )
+    assert cause in output
+    assert '`pip uninstall cupy-cuda13x`, then `pip install -U "cupy-cuda12x[ctk]"`' in output
 
 
 def test_unbound_with_every_gpu_hidden_is_the_cpu(script, machine):
@@ -140,7 +163,7 @@ def test_torch_borrows_arrays_on_cupys_stream_and_without_tf32(script, machine):
     script(
         """
         import cupy, pytest, torch
-        from nbgpu import UnavailableError, kernels
+        from nbgpu import DeviceError, UnavailableError, kernels
 
         def conv2d(x, w, *options):
             seen.update(
@@ -152,8 +175,11 @@ def test_torch_borrows_arrays_on_cupys_stream_and_without_tf32(script, machine):
             seen["y"] = y.data_ptr()
             return y
 
-        torch.conv2d, seen = conv2d, {}
         x, w = kernels.empty((1, 1, 9, 9)), kernels.empty((1, 1, 3, 3))
+        with pytest.raises(DeviceError, match=r"PyTorch failed \\(cuDNN error.*method='tiled'"):
+            kernels.conv2d(x, w, method="torch")
+
+        torch.conv2d, seen = conv2d, {}
         for stream in (cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True)):
             with stream:
                 y = kernels.conv2d(x, w, method="torch")

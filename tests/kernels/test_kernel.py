@@ -35,7 +35,8 @@ __global__ void another(float* x) { __syncthreads(); }
 LIBRARY = """
 __constant__ float table[2] = {0.25f, 4};
 typedef double real;
-template <class T> __global__ void library(T* out, real two, int* counts, long long big, bool yes) {
+template <class T> __global__ void library(T* out, real two, int* counts,
+                                           long long int big, bool yes) {
   float4 v = make_float4(1, 2, 3, 4);
   T values[] = {sqrtf(table[1]), (T)exp(two), powf(v.y, v.z), (T)min(3, 2), fmaxf(v.x, v.w),
                 rsqrtf(table[0]), tanhf(1), (T)isnan(logf(-v.x)), (T)(big >> 40), (T)yes};
@@ -137,6 +138,7 @@ def test_bad_launches_are_refused(refused):
         "needs a contiguous array": lambda: saxpy(1, 1, (1.0, x, x[::2], 4)),
         "`float a` takes a number, not a CpuArray": lambda: saxpy(1, 1, (x, x, x, 8)),
         "`int n` takes a whole number .* not 8.0": lambda: saxpy(1, 1, (1.0, x[::2], x, 8.0)),
+        "takes a number, not 1000": lambda: saxpy(1, 1, (10**400, x, x, 8)),
         "not 2147483648": lambda: saxpy(1, 1, (1.0, x, x, 2**31)),
         "NumPy scalar": lambda: Kernel(LIBRARY, "library<float>")(1, 1, (x, 2.0, integers, 1, 1)),
         "at most 1024 threads": lambda: saxpy(1, (64, 64), good),

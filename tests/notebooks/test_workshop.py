@@ -74,12 +74,27 @@ def test_a_failed_write_leaves_no_half_notebook(script, tmp_path):
 
 
 def test_what_is_not_installed_is_named(workshop, monkeypatch, tmp_path):
-    for module in ("jupyterlab", "scipy", "ziglang", "cupy"):
+    for module in ("jupyterlab", "scipy", "ziglang"):
         monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr("nbgpu.hardware.offer.all_gpus", list)
     status, said, error = workshop()
     assert (status, error) == (1, "JupyterLab is not installed: `pip install jupyterlab`.\n")
     assert "`pip install scipy ziglang`" in said
     assert len(list((tmp_path / "nbgpu-workshop").iterdir())) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("single", '"cupy-cuda13x[ctk]"'), ("old-driver", "driver for CUDA 12")]
+)
+def test_a_gpu_without_cupy_is_named_before_the_class_starts(script, machine, name, advice):
+    code = """
+        import sys
+        from nbgpu import cli
+        sys.modules["cupy"] = sys.modules["ziglang"] = None
+        cli.main(["workshop", "--no-launch"])
+    """
+    said = script(code, machine(name))
+    assert advice in said and "ziglang" not in said
 
 
 @pytest.fixture

@@ -30,7 +30,8 @@ def grad_weight(plan: Plan, g: Geometry, dy: Array, x: Array) -> Array:
     columns = _im2col(plan, g, x)
     if not plan.device.has_blas:
         return tiled.grad_weight(plan, g.as_matrix_product(), dy, columns).reshape(g.w_shape)
-    by_image = scratch(plan, (g.batch, g.filters, g.taps))
-    rows = dy.reshape(g.batch, g.filters, g.pixels)
-    plan.then(plan.device.matmul, rows, columns.transpose(0, 2, 1), by_image)
-    return steps.add_up(plan, g, by_image)
+    # CuPy would copy a transposed operand, so transpose dy and the result, and not the columns.
+    by_pixel = plan.contiguous(dy.reshape(g.batch, g.filters, g.pixels).transpose(0, 2, 1))
+    by_image = scratch(plan, (g.batch, g.taps, g.filters))
+    plan.then(plan.device.matmul, columns, by_pixel, by_image)
+    return plan.contiguous(steps.add_up(plan, by_image).T).reshape(g.w_shape)

@@ -79,7 +79,7 @@ def scratch(plan: Plan, shape: Shape) -> Array:
 
 
 def _strides(stride: Any) -> list[int]:
-    pair = list(stride) if np.iterable(stride) else [stride] * 2
+    pair = checks.items(stride, 2) if np.iterable(stride) else [stride] * 2
     if len(pair) != 2:
         raise UsageError(f"stride must be a whole number or a pair of them, not {stride!r}.")
     return [checks.integer("stride", step, 1) for step in pair]

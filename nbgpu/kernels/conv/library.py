@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from nbgpu.errors import UnavailableError
+from nbgpu.errors import DeviceError, UnavailableError
 from nbgpu.kernels.conv.geometry import Geometry
 from nbgpu.kernels.device import Array, Shape
-from nbgpu.kernels.errors import out_of_memory
+from nbgpu.kernels.errors import gist, out_of_memory
 from nbgpu.kernels.plan import Plan
 
 
@@ -17,7 +17,7 @@ def _import_torch() -> Any:
         import torch
     except (ImportError, OSError) as error:
         missing = getattr(error, "name", None) == "torch"
-        cause = "" if missing else f", which fails to load ({error})"
+        cause = "" if missing else f", which fails to load ({gist(error)})"
         raise UnavailableError(
             f"method='torch' needs PyTorch{cause}: `pip install torch`, or use method='tiled'."
         ) from None
@@ -45,6 +45,8 @@ def _call(plan: Plan, compute: Callable[..., Any], shape: Shape, *arrays: Array)
     torch = _import_torch()
     plan.device.check_torch(torch, shape)
     plan.run()
+    # A contiguous array may have any stride along an axis of one, and PyTorch takes no negative.
+    arrays = tuple(array.ravel().reshape(array.shape) for array in arrays)
     with (
         plan.device.lend_to_torch(torch, *arrays) as tensors,
         torch.autocast(tensors[0].device.type, enabled=False),
@@ -54,6 +56,8 @@ def _call(plan: Plan, compute: Callable[..., Any], shape: Shape, *arrays: Array)
             return plan.device.take_from_torch(compute(torch, *tensors).contiguous())
         except torch.cuda.OutOfMemoryError:
             raise out_of_memory(4 * math.prod(shape), "the GPU, in PyTorch's pool") from None
+        except RuntimeError as error:  # such as a build that has no code for this GPU
+            raise DeviceError(f"PyTorch failed ({gist(error)}). Try method='tiled'.") from None
 
 
 def _padding(g: Geometry) -> tuple[tuple[int, ...], list[tuple[int, int]]]:

@@ -19,11 +19,11 @@ def unfold(plan: Plan, g: Geometry, x: Array, shifts: Pair, plane: Pair, flip: b
     return planes
 
 
-def add_up(plan: Plan, g: Geometry, parts: Array) -> Array:
-    """Return the weights' gradient, as the sum of parts of (count, filters, taps)."""
-    dw = plan.empty(g.w_shape)
-    plan.launch_each(shipped("sum_parts"), dw.size, parts, dw, len(parts), dw.size)
-    return dw
+def add_up(plan: Plan, parts: Array) -> Array:
+    """Return the sum over the first axis."""
+    total = plan.empty(parts.shape[1:])
+    plan.launch_each(shipped("sum_parts"), total.size, parts, total, len(parts), total.size)
+    return total
 
 
 def swap_filters_and_channels(plan: Plan, w: Array) -> Array:

@@ -92,4 +92,4 @@ def grad_weight(plan: Plan, g: Geometry, dy: Array, x: Array) -> Array:
     blocks = len(parts) * ceil_div(g.filters, filters) * ceil_div(g.taps, taps)
     sizes = g.batch, x.size // g.batch, plane[0] * pitch, g.filters, g.taps, vectors
     plan.launch(program, blocks, tuning.tile_threads, dy, x, offsets, parts, *sizes)
-    return steps.add_up(plan, g, parts)
+    return steps.add_up(plan, parts).reshape(g.w_shape)
