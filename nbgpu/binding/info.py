@@ -93,6 +93,6 @@ def system_info() -> SystemInfo:
         why_no_gpu=why_no_gpu,
         nvml_module=nvml.module_file(),
         devices=tuple(devices),
-        cudnn=census.cudnn(env, why_no_gpu),
+        cudnn=census.cudnn(env, why_no_gpu, cuda),
         frameworks=census.libraries(env, why_no_gpu, trials_at_once(devices)),
     )

@@ -56,6 +56,8 @@ def _shortage(devices: Sequence[Device], request: Request) -> BindingError:
         message = f"GPU {reasons}. Try `%gpu auto`, or see `%gpu`."
     else:
         wanted = "No GPU is free"
+        if request.min_free:
+            wanted += f" with {format_size(request.min_free)} to spare"
         if request.count > 1:
             wanted = f"{request.count} GPUs were asked for and {available or 'none'} can be had"
         options = [f"-n {available}"] * bool(available)

@@ -40,12 +40,17 @@ async def describe(dask_worker: Any) -> Worker:
     return Worker(*where, devices, state.current is not None, placed, notes)
 
 
-async def bind(request: Request, dask_worker: Any) -> None:
+async def bind(request: Request, dask_worker: Any) -> NbgpuError | None:
+    """A refusal is returned, since Dask would log a raised one's traceback into the notebook."""
     global _before, _notes
     _before = state.current.request if state.current else None
     if not _placed_by_dask_cuda(dask_worker):
-        binding = await asyncio.to_thread(fulfil, request)
+        try:
+            binding = await asyncio.to_thread(fulfil, request)
+        except NbgpuError as refusal:
+            return refusal
         _notes = tuple(filter(None, [binding.why_cpu, *binding.warnings]))
+    return None
 
 
 async def undo_bind(dask_worker: Any) -> None:
@@ -61,12 +66,10 @@ async def release() -> None:
 async def bind_on_arrival(request: Request, dask_worker: Any) -> None:
     """Bind a late worker. One that gets no GPU must neither die nor stray onto someone else's."""
     global _notes
-    if state.current is None:
-        try:
-            await bind(replace(request, wait=_RESTART_GRACE_S), dask_worker)
-        except NbgpuError as error:
-            _notes = (str(error).partition("\nTry ")[0],)
-            fulfil(Request("cpu"))
+    patient = replace(request, wait=_RESTART_GRACE_S)
+    if state.current is None and (refusal := await bind(patient, dask_worker)):
+        _notes = (str(refusal).partition("\nTry ")[0],)
+        fulfil(Request("cpu"))
 
 
 class _Activity(WorkerPlugin):  # type: ignore[misc]

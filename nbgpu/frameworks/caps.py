@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from nbgpu.frameworks import jax_queue
 from nbgpu.hardware import cuda
 
 _TORCH_READS_FRACTION = (2, 10)  # older releases refuse to start on an option they do not know
@@ -45,6 +44,8 @@ def _torch_version() -> tuple[int, ...]:
 
 
 def jax_has_started() -> bool:
+    from nbgpu.frameworks import jax_queue  # a plain binding never needs it
+
     return "jax" in sys.modules and jax_queue.started(sys.modules["jax"])
 
 

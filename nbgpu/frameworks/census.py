@@ -99,24 +99,28 @@ def _cudnn_candidates() -> list[str]:
     return [*wheels, "libcudnn.so.9", "libcudnn.so.8", "cudnn64_9.dll", "cudnn64_8.dll"]
 
 
-def _cudnn_version() -> str | None:
+def _cudnn_versions() -> tuple[str | None, int]:
+    """Return cuDNN's version, and the major version of the CUDA that it was built for."""
     for candidate in _cudnn_candidates():
         try:
-            number = ctypes.CDLL(candidate).cudnnGetVersion()
+            library = ctypes.CDLL(candidate)
         except OSError:
             continue
+        number = library.cudnnGetVersion()
         major, rest = divmod(number, 10000 if number >= 90000 else 1000)
-        return f"{major}.{rest // 100}.{rest % 100}"
-    return None
+        return f"{major}.{rest // 100}.{rest % 100}", library.cudnnGetCudartVersion() // 1000
+    return None, 0
 
 
-def cudnn(env: Mapping[str, str], no_gpu: str | None) -> Library:
+def cudnn(env: Mapping[str, str], no_gpu: str | None, newest_cuda: str | None) -> Library:
     """`no_gpu` says why no GPU can be used here, if none can."""
     try:
-        version = child.ask(_cudnn_version, timeout=TIMEOUT_S, env=env)
+        version, built_for = child.ask(_cudnn_versions, timeout=TIMEOUT_S, env=env)
     except child.ChildError as error:
         return Library("cuDNN", None, False, f"it does not load: {error}")
     why_not = no_gpu if version else NOT_INSTALLED
+    if why_not is None and newest_cuda and built_for > int(newest_cuda.partition(".")[0]):
+        why_not = f"it is built for CUDA {built_for}, and the driver runs only up to {newest_cuda}"
     return Library("cuDNN", version, why_not is None, why_not)
 
 

@@ -3,15 +3,16 @@
 import ctypes
 import os
 import sys
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from nbgpu.errors import DriverError
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_UUID_GROUPS = (0, 4, 6, 8, 10, 16)  # the bytes at which its groups begin and end
 
 
 class CudaError(DriverError):
@@ -59,10 +60,10 @@ class Driver:
     def uuid(self, ordinal: int) -> str:
         """Return the UUID as NVML spells it."""
 
-        def read(function: str) -> uuid.UUID:
+        def read(function: str) -> str:
             raw = ctypes.create_string_buffer(16)
             self.call(function, raw, self.handle(ordinal))
-            return uuid.UUID(bytes=raw.raw)
+            return "-".join(raw.raw[start:stop].hex() for start, stop in pairwise(_UUID_GROUPS))
 
         # For a MIG slice the first version gives the parent's UUID and the second its own.
         whole = read("cuDeviceGetUuid")

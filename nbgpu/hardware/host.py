@@ -2,7 +2,6 @@
 
 import math
 import os
-import platform
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -89,6 +88,8 @@ def cpu_name() -> str:
     for line in _read(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
+    import platform  # here, since binding would otherwise spend time on loading it
+
     return platform.processor() or platform.machine()
 
 

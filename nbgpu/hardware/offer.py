@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbgpu.errors import DriverError
-from nbgpu.hardware import child, cuda, host, nvml
+from nbgpu.hardware import cuda, host, nvml
 from nbgpu.hardware.gpu import Gpu
 
 _TIMEOUT_S = 30
@@ -54,6 +54,8 @@ def offered(env: Mapping[str, str]) -> tuple[Gpu, ...]:
     """Return the devices in CUDA's order, each with its ordinal as its index."""
     key = env.get("CUDA_VISIBLE_DEVICES"), env.get("CUDA_DEVICE_ORDER")
     if key not in _answers:
+        from nbgpu.hardware import child  # most bindings never need it
+
         try:
             found = child.ask(_describe, timeout=_TIMEOUT_S, env=env)
         except child.ChildError as error:

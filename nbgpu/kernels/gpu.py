@@ -111,7 +111,9 @@ class GpuDevice(Device):
             self._cupy.matmul(left, right, out=out)
         except MemoryError:
             raise out_of_memory(left.nbytes + right.nbytes, self.name()) from None
-        except (ImportError, OSError, RuntimeError) as error:
+        except ImportError as error:
+            raise _unusable(f"method='gemm' needs cuBLAS ({gist(error)})") from None
+        except (OSError, RuntimeError) as error:
             raise DeviceError(f"cuBLAS failed ({gist(error)}). Try method='tiled'.") from None
 
     def check_torch(self, torch: Any, shape: Shape) -> None:

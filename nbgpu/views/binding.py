@@ -30,14 +30,19 @@ def _lines(binding: Binding) -> list[str]:
         lines.append(f"Memory pools capped at {format_size(binding.limit)} each: {names}.")
     elif binding.limit:
         lines.append("No memory pool is capped: `--limit` works with CuPy, PyTorch and JAX.")
-    return lines + [f"Warning: {warning}" for warning in binding.warnings]
+    return lines
+
+
+def _warnings(binding: Binding) -> list[str]:
+    return [f"Warning: {warning}" for warning in binding.warnings]
 
 
 @as_text.register
 def _text(binding: Binding) -> str:
-    return "\n".join(map(markup.plain, _lines(binding)))
+    return "\n".join(map(markup.plain, _lines(binding) + _warnings(binding)))
 
 
 @as_html.register
 def _html(binding: Binding) -> str:
-    return markup.block(*map(markup.prose, _lines(binding)))
+    warnings = [markup.badge(markup.prose(line), markup.ORANGE) for line in _warnings(binding)]
+    return markup.block(*map(markup.prose, _lines(binding)), *warnings)

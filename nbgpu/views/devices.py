@@ -85,6 +85,11 @@ def _text_row(device: Device) -> tuple[str, ...]:
     return device.label, short_name(device), bar, *_figures(device), _state(device), who
 
 
+def unbroken(*lines: str) -> Html:
+    """Return lines that a narrow pane scrolls. Wrapped, each would take five."""
+    return Html(f'<span style="white-space:nowrap">{"<br>".join(map(escape, lines))}</span>')
+
+
 def _html_row(device: Device) -> tuple[str, ...]:
     own = _fraction(device, device.memory_own)
     others = _fraction(device, device.memory_used) - own
@@ -93,11 +98,11 @@ def _html_row(device: Device) -> tuple[str, ...]:
     shown = Html("<b>mine</b>") if device.mine else state
     return (
         Html(f"<b>{escape(device.label)}</b>"),
-        short_name(device),
+        unbroken(short_name(device)),
         "" if device.memory_used is None else bar,
         *_figures(device),
         markup.badge(shown, _STATE_COLOURS.get(state, markup.FAINT)),
-        Html("<br>".join(map(escape, _who(device)))),
+        unbroken(*_who(device)),
     )
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from nbgpu.doctor.report import Check, Report
 from nbgpu.result import as_html, as_text
 from nbgpu.views import markup
+from nbgpu.views.devices import unbroken
 
 _COLOURS = {"pass": markup.GREEN, "fail": markup.RED, "skipped": markup.FAINT}
 
@@ -27,7 +28,8 @@ def _html_row(check: Check) -> tuple[str, ...]:
     finding = markup.block(
         markup.prose(check.reason), markup.prose(f"Fix: {check.fix}") if check.fix else ""
     )
-    return markup.badge(check.status, _COLOURS[check.status]), check.name, finding
+    status = markup.Html("<b>fail</b>") if check.status == "fail" else check.status
+    return markup.badge(status, _COLOURS[check.status]), unbroken(check.name), finding
 
 
 @as_html.register

@@ -1,8 +1,10 @@
 import json
+import os
 
 import psutil
 import pytest
 
+from nbgpu.frameworks import census
 from nbgpu.hardware import host
 
 
@@ -62,6 +64,11 @@ def test_info_finds_out_in_child_processes(on):
     assert not k.value("{'cupy', 'torch', 'jax'} & set(sys.modules) or None")
     assert k.machine.calls(k.pid)["cuInit"] == 0
     assert set(k.machine.counters()["contexts_created"]) == {3}
+
+
+@pytest.mark.torch
+def test_a_cudnn_too_new_for_the_driver_is_not_usable():
+    assert "built for CUDA 13" in census.cudnn(os.environ, None, "12.4").why_not
 
 
 def test_info_names_a_failed_import_and_passes_over_a_bare_folder(script, tmp_path):

@@ -114,6 +114,20 @@ def test_the_live_table_follows_the_cluster_until_stopped(dask, host):
     assert dask.value(threads) == 0 and "Stopped" in dask.value(shown)
 
 
+def test_a_local_cluster_is_refused_without_its_workers_tracebacks(kernel, machine):
+    k = kernel(machine({"devices": [{"other_used_mib": 70000}]}))
+    k.run("""
+        from distributed import Client
+        client = Client(n_workers=1, host="127.0.0.1", dashboard_address="127.0.0.1:0")
+        logged = lambda: str(client.get_worker_logs())
+    """)
+    try:
+        assert "No GPU is free" in k.fail("%gpu auto --cluster client").traceback
+        assert "Run Failed" not in k.value("logged()")
+    finally:
+        k.run("client.shutdown()")
+
+
 def test_dask_starts_after_the_gpus_are_hidden(kernel, machine):
     kernel(machine("single")).run("""
         %gpu cpu
