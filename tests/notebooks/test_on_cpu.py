@@ -182,7 +182,7 @@ def test_neighbours(lesson):
 
     def holds(*_):
         alone, crowded, again = done.value("[timing.total for timing in runs.values()]")
-        return crowded > 2 * min(alone, again)
+        return crowded > 1.5 * min(alone, again)  # 4 when quiet: other load dilutes the neighbours
 
     done.shows("neighbours", holds)
 
@@ -195,17 +195,22 @@ def test_the_flawed_benchmark(lesson):
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong", "race"),
+    ("title", "exercise", "right", "wrong", "hint"),
     [
-        ("return None", "pass", "a wrong answer"),
-        ("function(x)\n        nbgpu.synchronize()", "function(x)", "work that is only queued"),
-        ("range(7)", "range(1)", "a hiccup"),
+        ("convolution", 3, "estimate - gradient", "estimate - residual", "The error grew"),
+        ("sampling", 1, "seed).jumped(worker", "seed + 1000 * worker", "Keep to one seed"),
+        ("sampling", 1, ".jumped(worker) for worker in range(count)]", "] * count", "evenly"),
+        ("timing-pitfalls", 7, "np.percentile(new, 75)", "np.median(new)", "overlap"),
+        ("timing-pitfalls", 8, "return None", "pass", "a wrong answer"),
+        ("timing-pitfalls", 8, "(x)\n        nbgpu.synchronize()", "(x)", "only queued"),
+        ("timing-pitfalls", 8, "np.median", "np.mean", "a hiccup"),
     ],
 )
-def test_the_last_check_names_a_half_repair(lesson, right, wrong, race):
-    done = lesson("timing-pitfalls")
-    done.kernel.run(done.notebook.tagged("solution")[-1].listings[0].replace(right, wrong))
-    assert race in done.kernel.run(done.notebook.tagged("check")[-1].source).stdout
+def test_a_check_names_a_near_miss(lesson, title, exercise, right, wrong, hint):
+    done = lesson(title)
+    solution, check = (done.notebook.tagged(tag)[exercise - 1] for tag in ("solution", "check"))
+    done.kernel.run(solution.listings[0].replace(right, wrong))
+    assert any(hint in done.kernel.run(check.source).stdout for _ in range(TRIES))
 
 
 def test_gpu_cells_say_that_they_are_skipped(lesson):

@@ -25,8 +25,8 @@ def needs_real_numbers(cell, reply):
 def run_all(kernel, machine, notebooks, tmp_path):
     (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")  # for cuDNN
 
-    def run(name):
-        started = kernel(machine("single"))
+    def run(name, where="single"):
+        started = kernel(machine(where))
         started.run(PRELUDE)
         replies = notebooks[name].run(started)
         for cell, reply in replies.items():
@@ -41,9 +41,15 @@ def run_all(kernel, machine, notebooks, tmp_path):
 
 
 @pytest.mark.cupy
-@pytest.mark.parametrize("name", ["tour", "convolution", "sampling"])
+@pytest.mark.parametrize("name", ["convolution", "sampling"])
 def test_it_runs_within_a_class_limit(run_all, name):
     run_all(name)
+
+
+@pytest.mark.cupy
+def test_the_tour_finds_its_memory_where_the_driver_does_not_say_whose_it_is(run_all):
+    text = run_all("tour", "container")("watch the memory")
+    assert re.search(r"batches +128 MiB.*Returned 256 MiB", text, re.S)
 
 
 @pytest.mark.cupy
