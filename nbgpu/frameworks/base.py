@@ -17,6 +17,9 @@ class Pool:
     in_use: int
     reserved: int | None  # in use plus cached
     peak: int | None = None  # the allocator's own high-water mark, which nbgpu never resets
+    allocated_ever: int | None = None  # the sum of all allocations, freed ones included
+    padding: int = 0  # the part of `in_use` that rounds allocations up
+    stuck: int = 0  # the part of the cache that is known not to go back to the device
 
 
 class Address(int):
@@ -78,6 +81,14 @@ class Framework:
 
     def attachments(self, array: Any) -> Iterable[object]:
         """Return other objects that an array keeps alive, such as its gradient."""
+        return ()
+
+    def graph(self, array: Any) -> object | None:
+        """Return the node that computed an array, if the library records that for gradients."""
+        return None
+
+    def saved_in(self, nodes: Iterable[Any]) -> Iterable[list[object]]:
+        """Yield the objects that each of these nodes, and each earlier one, keeps alive."""
         return ()
 
     def watch_peak(self) -> AbstractContextManager[PeakWatch | None]:

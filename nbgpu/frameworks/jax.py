@@ -26,16 +26,15 @@ class Adapter(Framework):
         if not jax_queue.started(self._jax):
             return []
         return [
-            Pool(
-                self.name,
-                _identify(device),
-                stats["bytes_in_use"],
-                stats.get("pool_bytes"),
-                stats.get("peak_bytes_in_use"),
-            )
+            self._pool(_identify(device), stats)
             for device in self._jax.local_devices()
             if device.platform == "gpu" and (stats := device.memory_stats())
         ]
+
+    def _pool(self, uuid: str, stats: dict[str, int]) -> Pool:
+        in_use, reserved = stats["bytes_in_use"], stats.get("pool_bytes")
+        cached = max(0, (reserved or 0) - in_use)  # JAX never gives any of it back
+        return Pool(self.name, uuid, in_use, reserved, stats.get("peak_bytes_in_use"), stuck=cached)
 
     def can_poll(self) -> bool:
         return True

@@ -40,13 +40,13 @@ class _Queues:
         if event == _COMPILE_EVENT:
             self.compile_seconds += seconds
 
-    def _compile_marker(self, device: Any) -> Callable[[], Any]:
+    def _compile_marker(self, device: Any) -> None:
         jax, users_share = self._jax, self.compile_seconds
         on_device = jax.sharding.SingleDeviceSharding(device)
-        marker: Callable[[], Any] = jax.jit(lambda: 0, out_shardings=on_device).lower().compile()
-        marker()  # the first call is slow
+        with jax.disable_jit(False):
+            self._markers[device] = jax.jit(lambda: 0, out_shardings=on_device).lower().compile()
+            self._markers[device]()  # the first call is slow
         self.compile_seconds = users_share
-        return marker
 
     def prepare(self) -> None:
         """Compile a marker for each device that has come into use."""
@@ -55,7 +55,8 @@ class _Queues:
             self._backends, self._markers = backends, {}
             self._unused = [device for backend in backends for device in backend.local_devices()]
         for device in list(filter(_in_use, self._unused)):
-            self._markers[device] = self._compile_marker(device)
+            # A mesh that the user has set belongs to their thread, and would forbid the sharding.
+            on_helper_thread(partial(self._compile_marker, device))
             self._unused.remove(device)
 
     @property
@@ -64,7 +65,8 @@ class _Queues:
         return f"{' and '.join(sorted(platforms - {'CPU'})) or 'CPU'} (JAX)"
 
     def __call__(self) -> None:
-        markers = [marker() for marker in self._markers.values()]
+        with self._jax.disable_jit(False):  # or a compiled function refuses to run
+            markers = [marker() for marker in self._markers.values()]
         # Transfers are not in that order. Their arrays are among the newest, which come first.
         newest = self._jax.live_arrays()[:_NEWEST_ARRAYS]
         if pending := [array for array in (*newest, *markers) if not array.is_ready()]:

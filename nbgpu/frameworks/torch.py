@@ -5,6 +5,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from nbgpu.frameworks import torch_graph
 from nbgpu.frameworks.base import CPU, Address, Framework, Pool, Storage
 from nbgpu.frameworks.ordinals import uuid_of
 from nbgpu.hardware.cuda import active_devices
@@ -57,14 +58,23 @@ class Adapter(Framework):
     def pools(self) -> list[Pool]:
         if not self._torch.cuda.is_initialized():
             return []
-        found = []
-        for ordinal, uuid in active_devices().items():
-            stats = self._torch.cuda.memory_stats_as_nested_dict(ordinal)
-            in_use, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-            found.append(
-                Pool(self.name, uuid, in_use["current"], reserved["current"], in_use["peak"])
-            )
-        return found
+        return [self._pool(ordinal, uuid) for ordinal, uuid in active_devices().items()]
+
+    def _pool(self, ordinal: int, uuid: str) -> Pool:
+        stats = self._torch.cuda.memory_stats_as_nested_dict(ordinal)
+        in_use = stats["allocated_bytes"]["all"]
+        # The cudaMallocAsync backend leaves all but the current and peak figures at 0.
+        requested = stats["requested_bytes"]["all"]["current"] or in_use["current"]
+        return Pool(
+            self.name,
+            uuid,
+            in_use["current"],
+            stats["reserved_bytes"]["all"]["current"],
+            in_use["peak"],
+            allocated_ever=in_use["allocated"] or None,
+            padding=in_use["current"] - requested,
+            stuck=stats["inactive_split_bytes"]["all"]["current"],
+        )
 
     def can_poll(self) -> bool:
         # The other backend's statistics change the calling thread's device.
@@ -105,6 +115,17 @@ class Adapter(Framework):
             grad = tensor.grad.__get__(array) if keeps_grad else None
         # Wrappers, such as quantised and distributed tensors, keep their data in attributes.
         return grad, vars(tensor)["__dict__"].__get__(array)
+
+    def graph(self, array: Any) -> object | None:
+        tensor = self._torch.Tensor
+        if not issubclass(type(array), tensor):
+            return None
+        with self._torch._C.DisableTorchFunction():
+            node: object = tensor.grad_fn.__get__(array)
+        return node
+
+    def saved_in(self, nodes: Iterable[Any]) -> Iterable[list[object]]:
+        return torch_graph.saved_in(nodes)
 
     def forget_devices(self) -> None:
         # Up to 2.3 the count is cached even before CUDA starts.

@@ -120,10 +120,13 @@ class Cell:
         return {step.argval for step in steps if step.opname in _BINDINGS}
 
     def checkpoint(self) -> Callable[[], None]:
-        """Return a function that gives the names which the cell rebinds their present values."""
-        saved = {name: self._locals[name] for name in self.assigned if name in self._locals}
+        """Return a function that puts the names which the cell binds back as they are now."""
+        assigned = self.assigned
+        saved = {name: self._locals[name] for name in assigned if name in self._locals}
 
         def rewind() -> None:
+            for name in assigned.difference(saved):
+                self._locals.pop(name, None)  # or the second run would need room for both results
             self._locals.update(saved)
             saved.clear()
 

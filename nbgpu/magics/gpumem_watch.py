@@ -1,5 +1,6 @@
 """The two things that outlast their cell: the live panel and `%gpumem track on`."""
 
+import re
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -11,9 +12,10 @@ from nbgpu.memory.freeing import free
 from nbgpu.memory.history import HISTORY
 from nbgpu.memory.holders import find_holders
 from nbgpu.memory.roots import roots_of
-from nbgpu.memory.tracking import MemoryTracker, track_memory
+from nbgpu.memory.tracking import MemoryTracker, track
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_MEASURES_ITSELF = re.compile(r"\s*(%%gputime.*\s+)?%%gpumem\b")
 
 
 class Watch:
@@ -90,8 +92,9 @@ class Watch:
         HISTORY.begin_cell(_number(self._shell, info), time.time())
         if self._panel:
             self._panel.cell_began()
-        if self._tracking and not info.raw_cell.lstrip().startswith("%%gpumem"):
-            self._tracker = self._tracked_cell.enter_context(track_memory())
+        if self._tracking and not _MEASURES_ITSELF.match(info.raw_cell):
+            hooks = "%gputime" not in info.raw_cell
+            self._tracker = self._tracked_cell.enter_context(track(hooks=hooks))
 
     def _ended(self, result: Any) -> None:
         if tracker := self._finish_tracking():

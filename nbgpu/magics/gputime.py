@@ -1,6 +1,7 @@
 """`%%gputime` and `%gputime`: their options, and which of them go together."""
 
 import argparse
+import re
 import sys
 from typing import Any
 
@@ -54,6 +55,7 @@ def _parser() -> Parser:
     return parser
 
 
+_STACKED = re.compile(r"\s*%%gpumem\b(?P<line>[^\n]*)\n(?P<body>.*)", re.DOTALL)
 _REPEATS = {"samples": "-r", "loops": "-n", "budget": "--budget"}
 _LOCAL = _REPEATS | {name: f"--{name}" for name in ("lines", "cold", "events")}
 _EXCLUDES = {
@@ -131,6 +133,10 @@ class GpuTimeMagic(Magic):
                 "`%%gputime`."
             )
         try:
+            if cell and (stacked := _STACKED.fullmatch(cell)):
+                # Inside the timing, %%gpumem's own readings would count as the cell's time.
+                below = f"%%gputime {line}\n{stacked['body']}"
+                return self.shell.run_cell_magic("gpumem", stacked["line"], below)
             body = Cell(self.shell, rest if cell is None else cell, local_ns)
             return gputime_run.time(self, options, body)
         except BaseException as error:

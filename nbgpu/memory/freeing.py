@@ -1,6 +1,7 @@
 """Gives back the memory that nothing but tracebacks, outputs and caches hold."""
 
 import gc
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from typing import cast
 
 from nbgpu import frameworks
 from nbgpu.memory import tracebacks
-from nbgpu.memory.holders import BUDGET_S, walker_for
+from nbgpu.memory.holders import walker_for
+from nbgpu.memory.look import in_use, read_pools
 from nbgpu.memory.roots import EARLIER, TRACEBACK, Roots, forget_outputs, main_namespace, roots_of
-from nbgpu.memory.usage import DeviceMemory, MemoryUsage, memory_usage
+from nbgpu.memory.usage import MemoryUsage, memory_usage
 from nbgpu.result import Result
 
 
@@ -24,20 +26,33 @@ class FreedMemory(Result):
     usage: MemoryUsage  # afterwards
     traceback_dropped: bool = False
     outputs_dropped: int = 0
+    reusable: int = 0  # bytes that are no longer in use, yet stayed in their pool
 
 
-def _returned(before: DeviceMemory, after: DeviceMemory) -> int:
+class _Holdings:
+    def __init__(self) -> None:
+        self.usage = memory_usage()
+        self.own = {device.uuid: device.own for device in self.usage}
+        self.pools = [pool for pool in read_pools() if pool.device in self.own]
+
+    def reserved(self, uuid: str) -> int:
+        return sum(pool.reserved or 0 for pool in self.pools if pool.device == uuid)
+
+
+def _returned(uuid: str, before: _Holdings, after: _Holdings) -> int:
     """Either figure can miss a part: the pools know their own, and the driver may not tell."""
-    pooled = [(device.in_use or 0) + (device.cached or 0) for device in (before, after)]
-    own = 0 if before.own is None or after.own is None else before.own - after.own
-    return max(0, pooled[0] - pooled[1], own)
+    # The host drops out of the reading once its pool is empty.
+    first, last = before.own[uuid], after.own.get(uuid)
+    own = 0 if first is None or last is None else first - last
+    return max(0, before.reserved(uuid) - after.reserved(uuid), own)
 
 
 def _drop_tracebacks(roots: Roots) -> bool:
     if TRACEBACK not in roots.leftovers:
         return False
-    # An error that the user kept in a variable is theirs, with all that it holds.
-    theirs = walker_for(roots, BUDGET_S, ()).walk(list(roots.variables.values())).seen
+    # An error that the user kept in a variable is theirs, with all that it holds. A search that
+    # stopped early could miss one.
+    theirs = walker_for(roots, math.inf, ()).walk(list(roots.variables.values())).seen
     frames = cast(list[FrameType], roots.leftovers[EARLIER])
     tracebacks.clear(frame for frame in frames if id(frame) not in theirs)
     tracebacks.forget_last()
@@ -45,20 +60,18 @@ def _drop_tracebacks(roots: Roots) -> bool:
 
 
 def free(namespace: Mapping[str, object]) -> FreedMemory:
-    before = {device.uuid: device for device in memory_usage()}
+    before = _Holdings()
     traceback_dropped = _drop_tracebacks(roots_of(namespace))
     outputs_dropped = forget_outputs(namespace)
     gc.collect()
     for adapter in frameworks.loaded():
         with suppress(Exception):  # what a broken library keeps shows in the result
             adapter.release_cache()
-    usage = memory_usage()
-    after = {device.uuid: device for device in usage}
-    # The host drops out of the reading once its pool is empty.
-    gone = {uuid: DeviceMemory(uuid, device.label) for uuid, device in before.items()}
-    returned = sum(_returned(device, (gone | after)[uuid]) for uuid, device in before.items())
-    cached = sum(device.cached or 0 for device in usage)
-    return FreedMemory(returned, cached, usage, traceback_dropped, outputs_dropped)
+    after = _Holdings()
+    returned = sum(_returned(uuid, before, after) for uuid in before.own)
+    cached = sum(device.cached or 0 for device in after.usage)
+    reusable = max(0, in_use(before.pools) - in_use(after.pools) - returned)
+    return FreedMemory(returned, cached, after.usage, traceback_dropped, outputs_dropped, reusable)
 
 
 def free_memory() -> FreedMemory:

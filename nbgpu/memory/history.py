@@ -1,4 +1,4 @@
-"""Readings over time, in bounded space: older ones are thinned, and their peaks kept."""
+"""Readings over time, in fixed space: older ones are thinned, and their peaks kept."""
 
 import math
 import threading
@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from nbgpu.memory.sources import Reading, Source
 
-_LEVEL_SIZE = 400
-_LEVELS = 6  # each is four times as coarse as the one before
+SAMPLES_KEPT = 1600  # for each device
 _GROUP = 8
 _CELLS_KEPT = 1000
 _time = attrgetter("time")
@@ -30,15 +29,11 @@ class CellRun(NamedTuple):
     failed: bool = False
 
 
-def thin(samples: list[Sample]) -> list[Sample]:
-    """Keep two of every eight: the device's peak, and this process's peak or else the last."""
-    kept: list[Sample] = []
-    for start in range(0, len(samples), _GROUP):
-        group = samples[start : start + _GROUP]
-        fullest = max(group, key=lambda sample: (sample.used, sample.own or 0))
-        mine = max(group, key=lambda sample: (sample.own or 0, sample is fullest))
-        kept += sorted({fullest, group[-1] if mine is fullest else mine}, key=_time)
-    return kept
+def _thin(group: list[Sample]) -> list[Sample]:
+    """Keep two: the device's peak, and this process's peak or else the last."""
+    fullest = max(group, key=lambda sample: (sample.used, sample.own or 0))
+    mine = max(group, key=lambda sample: (sample.own or 0, sample is fullest))
+    return sorted({fullest, group[-1] if mine is fullest else mine}, key=_time)
 
 
 class Series:
@@ -46,20 +41,22 @@ class Series:
 
     def __init__(self, source: Source) -> None:
         self.label, self.name = source.label, source.name
-        self._levels: list[list[Sample]] = [[] for _ in range(_LEVELS)]
+        # Each level is older than the one before it, and four times as coarse.
+        self._levels: list[list[Sample]] = [[]]
 
     def add(self, sample: Sample) -> None:
         newest = self._levels[0]
         if newest and sample.time < newest[-1].time:  # a slow answer, or the clock was set back
             sample = sample._replace(time=newest[-1].time)
         newest.append(sample)
-        for level, coarser in zip(self._levels, self._levels[1:], strict=False):
-            if len(level) <= _LEVEL_SIZE:
-                return
-            coarser += thin(level[:_GROUP])
-            del level[:_GROUP]
-        if len(self._levels[-1]) > _LEVEL_SIZE:
-            self._levels[-1] = thin(self._levels[-1])
+        sizes = list(map(len, self._levels))
+        if sum(sizes) > SAMPLES_KEPT:
+            # The longest level makes room, so that all come to share the space equally.
+            index = sizes.index(max(sizes))
+            if index == len(self._levels) - 1:
+                self._levels.append([])
+            self._levels[index + 1] += _thin(self._levels[index][:_GROUP])
+            del self._levels[index][:_GROUP]
 
     def disown(self, start: float) -> None:
         for level in self._levels:

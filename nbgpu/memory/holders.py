@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nbgpu import frameworks
 from nbgpu.errors import UsageError
@@ -16,6 +17,7 @@ from nbgpu.result import Result
 from nbgpu.units import parse_duration
 
 BUDGET_S = 0.6
+_USUAL_PADDING = 512  # of one allocation, in a pool that does not count its own
 
 _Block = tuple[str, Hashable]  # device and key
 
@@ -29,6 +31,7 @@ class Holder:
     allocations: int
     shared: int = 0  # further bytes that it holds, which are counted for `shared_with`
     shared_with: tuple[str, ...] = ()
+    in_graph: int = 0  # the part of `size` that it holds only through an autograd graph
 
     @property
     def leftover(self) -> bool:
@@ -46,6 +49,7 @@ class MemoryHolders(Result):
     cached: int  # bytes that the pools keep for reuse
     elsewhere: int  # bytes in use that no holder was seen to reach
     unfinished: tuple[str, ...] = ()  # holders whose search was stopped early
+    stuck: int = 0  # the part of `cached` that the pools are known not to give back
 
     def __iter__(self) -> Iterator[Holder]:
         return iter(self.holders)
@@ -63,7 +67,15 @@ class MemoryHolders(Result):
     @property
     def freeable(self) -> int:
         """About what freeing would return: leftovers and caches."""
-        return self.cached + sum(holder.size for holder in self.holders if holder.leftover)
+        leftovers = sum(holder.size for holder in self.holders if holder.leftover)
+        return leftovers + self.cached - self.stuck
+
+
+class _Search(NamedTuple):
+    name: str
+    type: str | None
+    direct: Found
+    graphs: Found
 
 
 class _Ledger:
@@ -89,21 +101,29 @@ class _Ledger:
             self._sizes.setdefault(self._block_of.setdefault(key, key), storage.size)
             self._libraries[self._block_of[key]].add(library)
 
-    def charge(self, name: str, kind: str | None, found: Found) -> Holder:
-        blocks = {self._block_of[s.device, s.key] for s, _ in found.storages}
+    def _blocks(self, found: Found) -> set[_Block]:
+        return {self._block_of[s.device, s.key] for s, _ in found.storages}
+
+    def reserve(self, name: str, found: Found) -> None:
+        for block in self._blocks(found):
+            self._owners.setdefault(block, name)
+
+    def charge(self, search: _Search) -> Holder:
+        name, direct = search.name, self._blocks(search.direct)
+        blocks = direct | self._blocks(search.graphs)
         sizes: Counter[str] = Counter()
         for block in blocks:
             sizes[self._owners.setdefault(block, name)] += self._sizes[block]
         own = sizes.pop(name, 0)
         devices = tuple(sorted({self._labels[device] for device, _ in blocks}))
         others = tuple(other for other, _ in sizes.most_common())
-        return Holder(name, own, kind, devices, len(blocks), sizes.total(), others)
+        in_graph = sum(self._sizes[b] for b in blocks - direct if self._owners[b] == name)
+        return Holder(name, own, search.type, devices, len(direct), sizes.total(), others, in_graph)
 
     def unexplained(self, pool: Pool) -> int:
         blocks = [b for b, libraries in self._libraries.items() if pool.framework in libraries]
-        # Pools round an allocation up, by less than this.
-        counted = sum(self._sizes[block] + 512 for block in blocks if block[0] == pool.device)
-        return max(0, pool.in_use - counted)
+        sizes = [self._sizes[block] for block in blocks if block[0] == pool.device]
+        return max(0, pool.in_use - sum(sizes) - (pool.padding or _USUAL_PADDING * len(sizes)))
 
 
 def walker_for(roots: Roots, budget: float, devices: Collection[str]) -> Walker:
@@ -119,19 +139,27 @@ def find_holders(
     walker = walker_for(roots, budget, labels)
     # An array's own name says more than that of a container which holds it too.
     variables = sorted(roots.variables.items(), key=lambda item: not walker.adapter_for(item[1]))
-    searches: list[tuple[str, str | None, Found]] = [
+    walks: list[tuple[str, str | None, Found]] = [
         (str(name), type_name(value), walker.walk([value])) for name, value in variables
     ]
-    searches += [(name, None, walker.walk(held)) for name, held in roots.leftovers.items()]
+    walks += [(name, None, walker.walk(held)) for name, held in roots.leftovers.items()]
+    searches = [_Search(*walk, walker.walk_graphs(walk[2])) for walk in walks]
 
-    ledger = _Ledger([entry for *_, found in searches for entry in found.storages], labels)
-    charged = [ledger.charge(*search) for search in searches if search[2].storages]
+    storages = [entry for s in searches for entry in (*s.direct.storages, *s.graphs.storages)]
+    ledger = _Ledger(storages, labels)
+    # A loss's graph reaches the weights, but they are the model's.
+    for search in searches[: len(variables)]:
+        ledger.reserve(search.name, search.direct)
+    charged = map(ledger.charge, searches)
+    pools = [pool for pool in read_pools() if pool.device in labels]
+    cached = sum(device.cached or 0 for device in devices)
     holders = [holder for holder in charged if holder.size or (holder.shared and holder.type)]
     return MemoryHolders(
         tuple(sorted(holders, key=lambda holder: (-holder.size, -holder.shared))),
-        cached=sum(device.cached or 0 for device in devices),
-        elsewhere=sum(ledger.unexplained(pool) for pool in read_pools() if pool.device in labels),
-        unfinished=tuple(name for name, _, found in searches if not found.complete),
+        cached=cached,
+        elsewhere=sum(map(ledger.unexplained, pools)),
+        unfinished=tuple(s.name for s in searches if not (s.direct.complete and s.graphs.complete)),
+        stuck=min(cached, sum(pool.stuck for pool in pools)),
     )
 
 

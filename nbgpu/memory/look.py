@@ -42,8 +42,10 @@ def in_use(pools: Iterable[Pool]) -> int:
     return sum(pool.in_use for pool in pools)
 
 
-def reserved(pools: Iterable[Pool]) -> int:
-    return sum(max(pool.in_use, pool.reserved or 0) for pool in pools)
+def cached(pools: Iterable[Pool]) -> int | None:
+    """Return None if no pool says what it has reserved."""
+    known = [max(0, pool.reserved - pool.in_use) for pool in pools if pool.reserved is not None]
+    return sum(known) if known else None
 
 
 @cache

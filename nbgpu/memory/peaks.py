@@ -26,6 +26,13 @@ def resident_record() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def _ceiling(before: Pool | None, after: Pool) -> int | None:
+    """Return what would be in use had nothing been freed, which no peak can exceed."""
+    if before is None or before.allocated_ever is None or after.allocated_ever is None:
+        return None
+    return before.in_use + after.allocated_ever - before.allocated_ever
+
+
 def pool_span(before: Pool | None, after: Pool, watch: PeakWatch | None, polled: int) -> Span:
     start = before.in_use if before else 0
     least = max(start, after.in_use, polled)
@@ -36,7 +43,8 @@ def pool_span(before: Pool | None, after: Pool, watch: PeakWatch | None, polled:
         return Span(start, after.in_use, least, exact=False)
     mark = before.peak or 0 if before else 0
     if after.peak == mark:  # a record from earlier, which hides anything lower
-        return Span(start, after.in_use, least, exact=least >= mark)
+        exact = least >= mark or least == _ceiling(before, after)
+        return Span(start, after.in_use, least, exact)
     # A record that fell was reset by the user, who may have wiped a higher one with it.
     return Span(start, after.in_use, max(least, after.peak), exact=after.peak > mark)
 

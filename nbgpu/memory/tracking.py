@@ -4,7 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from nbgpu import frameworks, quiet
@@ -166,12 +166,17 @@ def _spans(
     return spans
 
 
-@contextmanager
-def track_memory() -> Iterator[MemoryTracker]:
+def track_memory() -> AbstractContextManager[MemoryTracker]:
     """Measure how this process's device memory changes over a `with` block, and its peak.
 
     Other processes do not count, and no counter of the libraries is reset.
     """
+    return track(hooks=True)
+
+
+@contextmanager
+def track(*, hooks: bool) -> Iterator[MemoryTracker]:
+    """`hooks` on the allocators make peaks exact, and each allocation slower."""
     tracker, first = MemoryTracker(), look()
     with ExitStack() as session:
         gpus, _ = ([], None) if first.wanted() == () else discover(session)
@@ -179,7 +184,7 @@ def track_memory() -> Iterator[MemoryTracker]:
         before = {device.uuid: device for device in measure(sources, first)}
         watches: dict[str, PeakWatch | None] = {}
         watching = ExitStack()
-        for adapter in frameworks.loaded():
+        for adapter in frameworks.loaded() if hooks else ():
             with suppress(Exception):
                 watches[adapter.name] = watching.enter_context(adapter.watch_peak())
         poller = watching.enter_context(_Poller(sources, first))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nbgpu.frameworks.base import CPU, Pool
 from nbgpu.memory import history
-from nbgpu.memory.look import Look, in_use, look, reserved
+from nbgpu.memory.look import Look, cached, in_use, look
 from nbgpu.memory.sources import Reading, Source, choose, discover, own_share
 from nbgpu.result import Result
 
@@ -66,7 +66,7 @@ def describe(source: Source, reading: Reading | None, pools: Sequence[Pool]) -> 
         free,
         own,
         in_use(pools) if pools else None,
-        reserved(pools) - in_use(pools) if pools else None,
+        cached(pools),
         reading.kind if reading else "host" if source.uuid == CPU else "gpu",
         None if reading else source.error or "it does not answer",
     )

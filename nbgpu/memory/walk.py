@@ -39,6 +39,7 @@ class Found:
     storages: list[tuple[Storage, str]] = field(default_factory=list)  # each with its library
     complete: bool = True
     seen: set[int] = field(default_factory=set)
+    nodes: list[tuple[object, Framework]] = field(default_factory=list)  # of autograd graphs
 
 
 class Walker:
@@ -55,7 +56,7 @@ class Walker:
         budget: float,
     ) -> None:
         self._devices = devices
-        self._arrays: list[object] = []  # an adapter may make these on demand; their ids must last
+        self._kept: list[object] = []  # an adapter may make these on demand; their ids must last
         # Many variables lead into one large graph, such as a figure. It is walked only once.
         self._walked: dict[int, Found] = {}
         self._deadline = time.thread_time() + budget
@@ -79,18 +80,38 @@ class Walker:
         while pending:
             batch = pending.popleft()
             for start in range(0, len(batch), _CHUNK):
-                if visited > _GRACE and time.thread_time() > self._deadline:
+                if self._out_of_time(visited):
                     found.complete = False
                     return found
                 chunk = batch[start : start + _CHUNK]
                 visited += len(chunk)
                 if children := self._visit(chunk, found):
                     pending.append(children)
-        if not found.storages:
+        if not found.storages and not found.nodes:
             self._barren |= found.seen
         elif len(roots) == 1 and len(found.seen) > _CHUNK:
             self._walked[id(roots[0])] = found
         return found
+
+    def walk_graphs(self, start: Found) -> Found:
+        """Find what the autograd graphs behind the arrays of an earlier walk keep alive."""
+        saved: list[object] = []
+        complete = True
+        for adapter in {adapter for _, adapter in start.nodes}:
+            nodes = [node for node, owner in start.nodes if owner is adapter]
+            with suppress(Exception):  # an exotic node costs the rest of its graph only
+                for held in adapter.saved_in(nodes):
+                    saved += held
+                    if self._out_of_time(len(saved)):
+                        complete = False
+                        break
+        self._kept += saved
+        found = self.walk(saved)
+        found.complete &= complete
+        return found
+
+    def _out_of_time(self, visited: int) -> bool:
+        return visited > _GRACE and time.thread_time() > self._deadline
 
     def _visit(self, chunk: list[Any], found: Found) -> list[object]:
         """Return what the chunk refers to. This is the hot path, so it works on whole lists."""
@@ -101,6 +122,7 @@ class Walker:
             if key not in seen:
                 seen |= self._walked[key].seen
                 found.storages += self._walked[key].storages
+                found.nodes += self._walked[key].nodes
         for key in seen.intersection(fresh) | barren.intersection(fresh):
             del fresh[key]
         seen.update(fresh)
@@ -119,13 +141,15 @@ class Walker:
         return gc.get_referents(*containers) + attached
 
     def _open(self, adapter: Framework, array: object, found: Found) -> Iterable[object]:
-        self._arrays.append(array)
+        self._kept.append(array)
         with suppress(Exception):  # an exotic or half-built array costs its own size only
             here = [
                 storage for storage in adapter.storages(array) if storage.device in self._devices
             ]
             found.storages += [(storage, adapter.name) for storage in here]
         with suppress(Exception):
+            if (node := adapter.graph(array)) is not None:
+                found.nodes.append((node, adapter))
             return adapter.attachments(array)
         return ()
 

@@ -10,7 +10,7 @@ from nbgpu.units import format_duration as duration
 
 FLOOR_FACTOR = 10  # a time means little until it is this many times the measurement's own cost
 SHORTEST_ASYNC_S = 200e-6
-SHORTEST_BACKLOG_S = 1e-3
+SHORTEST_BACKLOG_S = 0.01  # on a busy host, a wait for an idle device can lose a time slice
 SHORTEST_ONE_OFF_S = 1e-3
 ASYNC_SHARE = 0.25  # of the total
 ONE_OFF_FACTOR = 2  # first run against later ones

@@ -31,6 +31,8 @@ def _what(holder: Holder) -> str:
     parts = [plain(holder.type or "no variable holds it", _NAME_WIDTH)]
     if holder.allocations > 1:
         parts.append(_count(holder.allocations, "array"))
+    if holder.in_graph:
+        parts.append(f"{format_size(holder.in_graph)} in an autograd graph")
     if holder.shared and not holder.leftover:
         parts.append(f"shares {format_size(holder.shared)} with {_some(holder.shared_with)}")
     return ", ".join(parts)
@@ -43,7 +45,7 @@ def _row(holder: Holder) -> tuple[str, str, str, str]:
 
 def _remarks(found: MemoryHolders) -> Iterable[str]:
     if not found.holders and not found.unfinished:
-        yield "No variable holds device memory."
+        yield "No variable was seen to hold device memory."
     if rest := found.holders[_ROWS:]:
         size = format_size(sum(holder.size for holder in rest))
         yield f"{_count(len(rest), 'smaller holder')} not shown: {size}."
@@ -55,11 +57,13 @@ def _remarks(found: MemoryHolders) -> Iterable[str]:
     if found.elsewhere >= MIB:
         yield (
             f"{format_size(found.elsewhere)} more is in use where no variable was seen to reach "
-            "it: in an autograd graph, a module's globals or uncollected garbage, say."
+            "it: in a library's workspace, a module's globals or uncollected garbage, say."
         )
-    if found.freeable:
-        cached = f", of which the pools cache {format_size(found.cached)}" if found.cached else ""
-        yield f"`%gpumem free` would return about {format_size(found.freeable)}{cached}."
+    if found.freeable >= MIB:
+        cached = found.cached - found.stuck
+        share = "all" if cached == found.freeable else format_size(cached)
+        source = f", {share} of it from the pools' caches" if cached else ""
+        yield f"`%gpumem free` would return about {format_size(found.freeable)}{source}."
 
 
 @as_text.register
@@ -92,6 +96,8 @@ def _freed_lines(freed: FreedMemory) -> Iterable[str]:
         mine = [device for device in freed.usage if device.own != 0] or freed.usage
         room = [f"{title(d.label)} has {format_size(d.free)} free." for d in mine if d.free]
         yield " ".join([f"Returned {format_size(freed.returned)}.", *room])
+    elif freed.reusable:
+        yield f"Freed {format_size(freed.reusable)}, which its library keeps for new arrays."
     else:
         yield "Nothing came back. `%gpumem vars` shows the variables that you could `del`."
     if freed.cached >= MIB:

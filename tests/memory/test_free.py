@@ -55,6 +55,39 @@ def test_memory_returns_in_the_same_cell_after_running_out(kernel, machine, libr
     assert "Returned 40.0 GiB" in reply.text and "`%debug` is gone" in reply.text
 
 
+@pytest.mark.torch
+def test_the_hint_counts_a_forward_passs_graph_and_no_cache_that_cannot_return(kernel, machine):
+    notebook = kernel(machine(SHARED))
+    notebook.run(f"{LIBRARIES['torch'][0]}\ntake(3)[:0].shape\nweights = take(2).requires_grad_()")
+    hint = notebook.fail("""
+        def forward(x):
+            while True:
+                x = x.exp()
+        forward(weights)
+    """).text
+    assert "the last traceback 64.0 GiB, `weights` 2.0 GiB" in hint
+    assert "would return about 64.0 GiB" in hint
+    assert "Returned 64.0 GiB" in notebook.run("%gpumem free").text
+    assert "would return" not in notebook.run("%gpumem vars").text
+
+
+@pytest.mark.parametrize("reserved", [None, 60 * GIB], ids=["as TensorFlow", "as JAX"])
+def test_what_stays_in_a_pool_is_not_called_returned(kernel, machine, reserved):
+    notebook = kernel(machine("single"))
+    notebook.run(f"""
+        import nbgpu
+        from nbgpu.frameworks import base, register
+        uuid = nbgpu.memory_usage()[0].uuid
+        class Keeper(base.Framework):
+            def pools(self):
+                return [base.Pool("Keeper", uuid, {GIB} * (1 + len(Out)), {reserved})]
+        register(Keeper())
+        "an output"
+    """)
+    assert notebook.run("%gpumem free -v freed").text.startswith("Freed 1.0 GiB, which its library")
+    assert notebook.value("freed.returned, freed.usage[0].cached") == (0, reserved and 59 * GIB)
+
+
 @pytest.mark.cupy
 def test_running_out_twice_leaves_nothing_behind_either(kernel, machine):
     notebook = kernel(machine(SHARED))
@@ -99,11 +132,12 @@ def test_no_variable_is_touched(kernel):
         def f():
             local = make()
             1 / 0
-        errors = []
+        errors = [[]]
+        crowd = [(number, number) for number in range(2 * 10**6)]  # too many for a quick search
         try:
             f()
         except ZeroDivisionError as error:
-            errors.append(error)
+            errors[0].append(error)
             raise
     """)
     notebook.run("%gpumem free")

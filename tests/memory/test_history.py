@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbgpu.memory.history import CellRun, History, Sample
+from nbgpu.memory.history import SAMPLES_KEPT, CellRun, History, Sample
 from nbgpu.memory.sampler import Sampled, Snapshot
 from nbgpu.memory.sources import Reading, Source
 from nbgpu.memory.usage import DeviceMemory
@@ -43,11 +43,12 @@ def test_a_day_stays_small_and_keeps_its_short_peaks():
         )
         if tick % 40 == 0:
             history.begin_cell(tick // 40, tick / 4)
-        if tick in (DAY, 4 * DAY):
+        if tick in (2000, DAY, 4 * DAY):
             kept[tick] = len(history.samples(GPU.uuid, 0))
             drawn[tick] = len(cards.cards(frame_at(history, tick / 4, tick / 4)))
     samples = history.samples(GPU.uuid, 0)
-    assert max(kept.values()) <= 2400 and max(drawn.values()) < 20_000
+    assert all(SAMPLES_KEPT - 8 < count <= SAMPLES_KEPT for count in kept.values())
+    assert max(drawn.values()) < 20_000
     assert {(tick / 4, *spike) for tick, spike in spikes.items()} <= {
         (sample.time, sample.used, sample.own) for sample in samples
     }

@@ -177,6 +177,35 @@ def test_torch_modules_gradients_optimizer_state_and_borrowed_memory(kernel, mac
     assert "shares 32.0 MiB with model" in reply.text and not reply.stderr
 
 
+@pytest.mark.torch
+def test_a_loss_is_charged_for_its_graph_but_not_for_the_weights(kernel, machine):
+    notebook = kernel(machine("single"))
+    notebook.run("""
+        import torch
+        from torch.autograd.graph import saved_tensors_hooks
+        class Stash(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                context.save_for_backward(x.clone())
+                context.mask = x.clone()
+                return x.clone()
+        losses, unpacked = [], []
+        model = [torch.empty(2**22, device="cuda", requires_grad=True)]
+        def loss_of(x):
+            with saved_tensors_hooks(lambda t: [t.detach()], unpacked.append):
+                x = x.exp()
+            return Stash.apply(x).sin()[: 2**18].clone()
+        losses += [loss_of(model[0]), loss_of(model[0])]
+        loss = losses[-1]
+        padded = [torch.empty(2**22 - 2**17, device="cuda") for _ in range(10)]
+    """)
+    reply = notebook.run("%gpumem vars -v found")
+    expected = {"padded": 155, "loss": 65, "losses": 65, "model": 16}
+    assert notebook.value(SIZES) == {name: size * MIB for name, size in expected.items()}
+    assert "Tensor, 64.0 MiB in an autograd graph, shares 16.0 MiB with model" in reply.text
+    assert notebook.value("found.elsewhere, unpacked") == (0, [])
+
+
 @pytest.mark.needs("jax")
 def test_jax_arrays_are_found_and_not_kept_alive(script):
     text = script("""

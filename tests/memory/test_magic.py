@@ -43,7 +43,7 @@ def test_a_default_of_once_leaves_the_commands_alone(kernel):
     notebook = kernel()
     notebook.run("%config GpuMemMagic.defaults = '--once'")
     assert notebook.run("%gpumem").text.startswith("CPU (Host RAM")
-    assert "No variable holds" in notebook.run("%gpumem vars").text
+    assert "No variable was seen" in notebook.run("%gpumem vars").text
     assert notebook.value(THREADS) == []
 
 

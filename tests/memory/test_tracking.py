@@ -1,6 +1,7 @@
 """`%%gpumem`, `%gpumem track` and `track_memory`."""
 
 import sys
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -79,6 +80,9 @@ def test_it_stacks_with_gputime_in_either_order(gpu_notebook):
         notebook.run(f"{magics}\ntake(2); standin.enqueue(100); runs.append(1)")
         assert notebook.value(f"{FIGURES}, runs") == (0, 2 * GIB, True, [1])
         assert notebook.value("t.total") >= 0.1
+        calls = "standin.Machine.attach().calls()['nvmlShutdown']"
+        notebook.run(f"{magics.replace('-v t', '-r 3 -n 1')}\nruns.append({calls})")
+        assert notebook.value("len(set(runs[1:]))") == 1  # NVML is not opened inside the timing
 
 
 @pytest.mark.cupy
@@ -90,6 +94,9 @@ def test_track_reports_each_cell_until_it_is_turned_off(gpu_notebook):
         (line,) = notebook.run(cell).text.splitlines()
         assert line.startswith("GPU 0: +0 B, peak 3.0 GiB")
     assert "peak 1.0 GiB" in notebook.fail("1 / 0").text
+    hooks = "cupy.cuda.memory_hook.get_memory_hooks()"
+    assert "peak at least" in notebook.run(f"%gputime -q hooked = bool({hooks})").text
+    assert not notebook.value("hooked")
     assert not notebook.run("%gpumem track off").displays
     assert not notebook.run("y = take(1)").text
 
@@ -100,8 +107,10 @@ def test_torchs_counter_is_read_and_never_reset(gpu_notebook):
     notebook = gpu_notebook(setup=setup)
     notebook.run("%%gpumem -v m\ntake(8); x = take(1)")
     assert notebook.value(FIGURES) == (GIB, 8 * GIB, True)
-    reply = notebook.run("%%gpumem -v m\ny = take(2); time.sleep(1); del y")
+    reply = notebook.run("%%gpumem -v m\ntake(1); y = take(2); time.sleep(1); del y")
     assert notebook.value(FIGURES) == (0, 3 * GIB, False) and "peak at least" in reply.text
+    notebook.run("%%gpumem -v m\ny = take(2)")  # it frees nothing, so its end is its peak
+    assert notebook.value(FIGURES) == (2 * GIB, 3 * GIB, True)
     assert notebook.value("torch.cuda.max_memory_allocated()") == 8 * GIB
 
 
@@ -146,11 +155,12 @@ def test_the_figures_are_not_there_before_the_block_ends():
 
 @given(st.integers(0, 9), st.lists(st.integers(0, 9), min_size=2), st.none() | st.integers(0, 9))
 def test_a_counters_verdict_is_never_too_high_and_exact_only_when_right(earlier, levels, reset_at):
-    before = Pool("", "", levels[0], None, max(earlier, levels[0]))
+    before = Pool("", "", levels[0], None, max(earlier, levels[0]), 50)
+    ever = 50 + sum(max(0, later - level) for level, later in pairwise(levels))
     counter = max(before.peak, *levels)
     if reset_at is not None and max(levels) <= before.peak:  # the user resets the counter
         counter = max(levels[min(reset_at, len(levels) - 1) :])
-    span = pool_span(before, Pool("", "", levels[-1], None, counter), None, 0)
+    span = pool_span(before, Pool("", "", levels[-1], None, counter, ever), None, 0)
     assert span.peak == max(levels) if span.exact else span.peak <= max(levels)
 
 

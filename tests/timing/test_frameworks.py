@@ -109,6 +109,21 @@ def test_jax_is_waited_for_whether_results_are_kept_or_not(kernel):
 
 
 @pytest.mark.needs("jax")
+def test_jax_is_waited_for_under_a_mesh_and_with_jit_off(script):
+    code = """
+        import jax, nbgpu
+        jax.set_mesh(jax.make_mesh((2,), ("x",)))
+        jax.config.update("jax_disable_jit", True)
+        x = jax.numpy.ones((600, 600))
+        with nbgpu.timer() as t:
+            y = x @ x @ x
+        print(y.is_ready(), t.device)
+    """
+    text = script(code, XLA_FLAGS="--xla_force_host_platform_device_count=2")
+    assert text.strip() == "True CPU (JAX)"
+
+
+@pytest.mark.needs("jax")
 def test_ctrl_c_ends_a_wait_for_jax(kernel):
     shell = kernel()
     shell.run(f"{JAX}\nx = jnp.ones((300, 300))\n%gputime work(x, 1);")
@@ -122,7 +137,7 @@ def test_ctrl_c_ends_a_wait_for_jax(kernel):
 BLOCKING = """
 from nbgpu.frameworks import Framework, register
 class Blocking(Framework):
-    name, seconds = "TensorFlow", 0
+    name, deaf_to_ctrl_c, seconds = "TensorFlow", True, 0
     def waiter(self):
         return self.wait
     def wait(self):

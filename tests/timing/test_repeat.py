@@ -133,3 +133,5 @@ def test_lines_start_both_runs_from_the_same_variables(cpu):
     reply = cpu.run("%%gputime --lines\nn += 1\nglobal n\ndel gone\n%who_ls int;")
     assert cpu.value("n, 'gone' in dir()") == (2, False)
     assert "%who_ls" in reply.text and "pays" not in reply.text
+    cpu.run("%%gputime --lines\nruns.append('fresh' in dir())\nfresh = 1")
+    assert cpu.value("runs, fresh") == ([False, False], 1)

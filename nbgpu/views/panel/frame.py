@@ -48,10 +48,9 @@ def compose(snapshot: Snapshot, history: History, seconds: float | None) -> Fram
 def parts(device: DeviceMemory) -> list[Part]:
     """Split what is used, as far as it is known."""
     used, own, pooled = device.used or 0, device.own, device.in_use is not None
-    pools = [
-        Part("own", "in use", device.in_use or 0),
-        Part("cached", "cached", device.cached or 0),
-    ]
+    pools = [Part("own", "in use", device.in_use or 0)]
+    if device.cached is not None:
+        pools.append(Part("cached", "cached", device.cached))
     in_pools = sum(part.size for part in pools)
     if own is None:
         if pooled:
