@@ -43,9 +43,9 @@ def float64_gradients(dy, x, w, mode="valid", stride=(1, 1), flip=False):
     return dx, dw if flip else dw[:, :, ::-1, ::-1]
 
 
-def assert_close(array, expected, case=None):
+def assert_close(array, expected, case=None, tolerance=TOLERANCE):
     assert (array.shape, array.dtype) == (expected.shape, np.float32), case
-    assert abs(array.get() - expected).max() <= TOLERANCE * abs(expected).max(), case
+    assert abs(array.get() - expected).max() <= tolerance * abs(expected).max(), case
 
 
 class Case:
@@ -58,18 +58,27 @@ class Case:
         self.dy = draw(self.y.shape, np.float32)
         self.dx, self.dw = float64_gradients(self.dy, self.x, self.w, **options)
 
+    def weight_tolerance(self, method):
+        """On some CPUs PyTorch keeps one float32 running sum, whose error grows with its length."""
+        if method != "torch":
+            return TOLERANCE
+        terms = self.dy[:, 0].size
+        return max(TOLERANCE, np.finfo(np.float32).eps * terms**0.5)
+
     def check(self, method):
         x, w, dy = map(to_device, (self.x, self.w, self.dy))
         y = conv2d(x, w, method=method, **self.options)
         dx = conv2d_grad_input(dy, w, x.shape, method=method, **self.options)
         dw = conv2d_grad_weight(dy, x, w.shape, method=method, **self.options)
-        for array, expected in ((y, self.y), (dx, self.dx), (dw, self.dw)):
-            assert_close(array, expected, self.label)
+        tolerance = self.weight_tolerance(method)
+        assert_close(y, self.y, self.label)
+        assert_close(dx, self.dx, self.label)
+        assert_close(dw, self.dw, self.label, tolerance)
         # The adjoint identity: <y, dy> = <x, dx> = <w, dw>.
         pairs = (y, self.dy), (dx, self.x), (dw, self.w)
         terms = [array.get().astype(np.float64) * other for array, other in pairs]
         scale = max(np.linalg.norm(terms[0]), abs(terms[0].sum()))
-        assert np.ptp([each.sum() for each in terms]) <= TOLERANCE * scale, self.label
+        assert np.ptp([each.sum() for each in terms]) <= tolerance * scale, self.label
 
 
 @pytest.fixture(scope="module")
