@@ -35,3 +35,8 @@ class UnavailableError(NbgpuError):
 
 class NbgpuWarning(UserWarning):
     """Something worked, but not as well as it should."""
+
+
+def without_advice(error: Exception | str) -> str:
+    """Return a refusal's cause alone, for a place where its "Try ..." line would not apply."""
+    return str(error).partition("\nTry ")[0]

@@ -1,7 +1,9 @@
-"""Sizes and durations, as people type and read them."""
+"""Counts, sizes and durations, as people type and read them."""
 
 import math
+import operator
 import re
+from typing import Any
 
 from nbgpu.errors import UsageError
 
@@ -46,6 +48,14 @@ def _parse(value: str | float, units: dict[str, int] | dict[str, float], hint: s
     if not 0 <= amount < math.inf:
         raise UsageError(f"Cannot read {value!r}. Write {hint}.")
     return amount
+
+
+def parse_count(value: Any, what: str) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise UsageError(f"{what} must be a whole number from 1 up, not {value!r}.")
+    return operator.index(value)
 
 
 def parse_size(value: str | float) -> int:

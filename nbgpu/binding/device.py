@@ -63,6 +63,11 @@ class Device(Gpu, Result):
         return None
 
 
+def count_occupants(device: Device) -> int:
+    # A kernel that has leased a GPU and started computing on it is one occupant, not two.
+    return max(len(device.rivals), len(device.leases or ()))
+
+
 def _some(names: list[str]) -> str:
     return " and ".join(names if len(names) <= 2 else [names[0], f"{len(names) - 1} more"])
 

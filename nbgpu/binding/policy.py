@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nbgpu.binding.device import Device
+from nbgpu.binding.device import Device, count_occupants
 from nbgpu.binding.request import Request, look_up
 from nbgpu.errors import BindingError, NoFreeGpuError
 from nbgpu.units import format_size
@@ -28,13 +28,11 @@ def obstacle(device: Device, request: Request) -> str | None:
 
 
 def _rank(device: Device) -> tuple[int, ...]:
-    # A kernel that has leased a GPU and started computing on it is one occupant, not two.
-    occupants = max(len(device.rivals), len(device.leases or ()))
     return (
         not device.mine,
         device.leases is None,
         device.over_half_full,
-        occupants,
+        count_occupants(device),
         bool(device.display),
         -(_room(device) or 0),
     )

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from nbgpu.binding.device import Device
 from nbgpu.errors import UsageError
-from nbgpu.units import parse_duration, parse_size
+from nbgpu.units import parse_count, parse_duration, parse_size
 
 Target: TypeAlias = int | str | Device | Iterable[int | str | Device]
 
@@ -64,8 +64,7 @@ def make_request(
     require: bool = False,
     switch: bool = False,
 ) -> Request:
-    if count is not None and (type(count) is bool or not hasattr(count, "__index__") or count < 1):
-        raise UsageError(f"The count of GPUs must be a whole number from 1 up, not {count!r}.")
+    count = parse_count(count, "The count of GPUs")
     cap = None if limit is None else parse_size(limit)
     if cap == 0:
         raise UsageError("A limit of 0 would allow nothing. Write a size such as 4GB.")

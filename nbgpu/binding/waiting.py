@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from nbgpu.errors import NoFreeGpuError
+from nbgpu.errors import NoFreeGpuError, without_advice
 from nbgpu.units import format_duration
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ def until_free(attempt: Callable[[], T], patience: float, on_wait: OnWait | None
         try:
             return attempt()
         except NoFreeGpuError as shortage:
-            waited, reasons = time.monotonic() - start, str(shortage).partition("\nTry ")[0]
+            waited, reasons = time.monotonic() - start, without_advice(shortage)
             if not patience:
                 raise
             if waited >= patience:

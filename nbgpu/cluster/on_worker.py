@@ -13,7 +13,7 @@ from nbgpu.binding import inventory, state
 from nbgpu.binding.binder import fulfil
 from nbgpu.binding.request import Request
 from nbgpu.cluster.values import Worker
-from nbgpu.errors import DriverError, NbgpuError
+from nbgpu.errors import DriverError, NbgpuError, without_advice
 from nbgpu.timing import synchronize
 
 _ACTIVITY = "nbgpu-activity"
@@ -68,7 +68,7 @@ async def bind_on_arrival(request: Request, dask_worker: Any) -> None:
     global _notes
     patient = replace(request, wait=_RESTART_GRACE_S)
     if state.current is None and (refusal := await bind(patient, dask_worker)):
-        _notes = (str(refusal).partition("\nTry ")[0],)
+        _notes = (without_advice(refusal),)
         fulfil(Request("cpu"))
 
 

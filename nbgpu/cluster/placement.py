@@ -16,7 +16,7 @@ from nbgpu.binding.request import Request
 from nbgpu.binding.waiting import OnWait, until_free
 from nbgpu.cluster import on_worker, remote
 from nbgpu.cluster.values import Placement, Worker
-from nbgpu.errors import BindingError, NoFreeGpuError
+from nbgpu.errors import BindingError, NoFreeGpuError, without_advice
 
 _PLUGIN = "nbgpu-bind"
 
@@ -65,7 +65,7 @@ def _tell_scheduler(client: Any, method: Any, *arguments: Any, **options: Any) -
 
 def _shortage(workers: list[Worker], failures: dict[str, Exception]) -> BindingError:
     first = next(worker for worker in workers if worker.address in failures)
-    reason = remote.explain(failures[first.address]).partition("\nTry ")[0]
+    reason = without_advice(remote.explain(failures[first.address]))
     waitable = all(isinstance(error, NoFreeGpuError) for error in failures.values())
     advice = (
         "fewer workers, `--wait` or `--share`"

@@ -15,7 +15,7 @@ from nbgpu.binding.info import trials_at_once
 from nbgpu.binding.request import Request
 from nbgpu.doctor import driver_trials, library_trials
 from nbgpu.doctor.report import Check, Report, Verdict
-from nbgpu.errors import NbgpuError, NoFreeGpuError
+from nbgpu.errors import NbgpuError, NoFreeGpuError, without_advice
 from nbgpu.frameworks import census
 from nbgpu.hardware import child, claim, cuda, nvml
 from nbgpu.units import MIB
@@ -126,9 +126,7 @@ def _find_gpu(driver: Check, stack: ExitStack) -> _Bench:
         return _borrow_gpu(stack)
     except NbgpuError as error:
         fix = "Run `%gpu auto --share`, then `%gpu doctor`, to test on a busy one."
-        return _no_bench(
-            str(error).partition("\nTry ")[0], fix if isinstance(error, NoFreeGpuError) else None
-        )
+        return _no_bench(without_advice(error), fix if isinstance(error, NoFreeGpuError) else None)
 
 
 def examine() -> Report:

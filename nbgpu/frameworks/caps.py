@@ -17,7 +17,7 @@ _TORCH_READS_FRACTION = (2, 10)  # older releases refuse to start on an option t
 _TORCH_FRACTION = "per_process_memory_fraction"
 _JAX_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 # Without these, JAX takes three quarters of a GPU at first use and TensorFlow all of it.
-_NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
 _torch_caps: dict[int, int | None] = {}  # by ordinal; None lifts a cap
 
@@ -51,7 +51,7 @@ def jax_has_started() -> bool:
 
 def no_preallocation(env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables to add. The user's own values stand."""
-    return {name: value for name, value in _NO_PREALLOCATION.items() if name not in env}
+    return {name: value for name, value in NO_PREALLOCATION.items() if name not in env}
 
 
 def _cap_started_cupy(ordinals: Sequence[int], size: int | None) -> str | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nbgpu.errors import UnavailableError
+from nbgpu.frameworks.caps import NO_PREALLOCATION
 from nbgpu.hardware import child, cuda
 
 NAMES = {
@@ -80,7 +81,7 @@ def _in_brief(error: Exception) -> str:
 
 def try_library(module: str) -> tuple[str | None, str | None, list[str]]:
     """In a child: return the version, why it cannot use a GPU, and the UUIDs that it then uses."""
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TF_FORCE_GPU_ALLOW_GROWTH="true")
+    os.environ.update(NO_PREALLOCATION)
     try:
         library = import_module(module)
     except Exception as error:

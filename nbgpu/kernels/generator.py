@@ -20,7 +20,11 @@ MAX_SUBSTREAMS = 2**22
 _SUM_TOLERANCE = 1e-4  # of a row of probabilities
 
 
-def _host_probabilities(p: Any) -> np.ndarray[Any, Any]:
+def _probabilities(plan: Plan, p: Any) -> Any:
+    """Return `p` checked, where it is. On the device its values go unread, as that would wait."""
+    if plan.device.owns(p):
+        checks.array(plan.device, "p", p, checks.FLOATS)
+        return p
     host = to_host(p)
     if host.dtype.kind not in "biuf" or not ((host >= 0) & (host <= 1)).all():
         raise UsageError("p must hold probabilities, from 0 to 1.")
@@ -133,10 +137,7 @@ class Generator:
         """
         counts = checks.dtype(dtype, COUNT_DTYPES)
         trials, plan = _trials(n, counts), Plan(selection.current())
-        if plan.device.owns(p):
-            checks.array(plan.device, "p", p, checks.FLOATS)
-        else:
-            p = _host_probabilities(p)
+        p = _probabilities(plan, p)
         shape = p.shape if size is None else checks.shape("size", size)
         if p.ndim and shape[-p.ndim :] != p.shape:
             raise UsageError(f"size must end in the shape of p, {p.shape}, and it is {shape}.")
@@ -166,11 +167,8 @@ class Generator:
         """
         counts = checks.dtype(dtype, COUNT_DTYPES)
         trials, plan = _trials(n, counts), Plan(selection.current())
+        p = _probabilities(plan, p)
         on_device = plan.device.owns(p)
-        if on_device:
-            checks.array(plan.device, "p", p, checks.FLOATS)
-        else:
-            p = _host_probabilities(p)
         if not p.ndim:
             raise UsageError("p must be a row of probabilities, or rows of them.")
         rows, columns = p.shape[:-1], p.shape[-1]

@@ -11,6 +11,7 @@ from IPython.display import display
 from nbgpu import cluster, quiet
 from nbgpu.cluster.values import ClusterMemory, ClusterTiming
 from nbgpu.magics.cell import Cell
+from nbgpu.magics.front_end import has_front_end, widget_bundle
 from nbgpu.views import markup
 
 _REFRESH_S = 2.0
@@ -46,16 +47,15 @@ def memory_live(client: Any) -> None:
     """Show a table that refreshes itself, in place of any earlier one."""
     global _stopped, _thread
     first = memory_once(client)
-    if getattr(get_ipython(), "kernel", None) is None:
+    if not has_front_end(get_ipython()):
         display(first)
         return
     import ipywidgets
 
     stop()
     widget = ipywidgets.HTML(first._repr_html_())
-    view = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
     still = {"text/plain": str(first), "text/html": widget.value}  # for viewers without widgets
-    display(still | {"application/vnd.jupyter.widget-view+json": view}, raw=True)
+    display(still | widget_bundle(widget), raw=True)
     _stopped = threading.Event()
     # ipykernel 7.0 can send from a thread only in a copy of the cell's context.
     arguments = _refresh, client, widget, _stopped

@@ -10,6 +10,7 @@ from traitlets import Bool
 
 from nbgpu.errors import UsageError
 from nbgpu.magics.base import Magic
+from nbgpu.magics.front_end import has_front_end
 from nbgpu.magics.out_of_memory import ran_out
 from nbgpu.magics.parser import Parser, checked, did_you_mean, split
 from nbgpu.units import parse_duration
@@ -145,8 +146,6 @@ class GpuMemMagic(Magic):
     gpumem.__doc__ = parser.format_help()
 
     def _show(self, label: str | None, options: argparse.Namespace) -> object:
-        # A terminal's shell has no kernel, and nothing that could draw a widget.
-        once = options.once or not hasattr(self.shell, "kernel")
         if options.cluster:
             client = self.variable(options.cluster)
             from nbgpu.magics import clustered
@@ -154,7 +153,7 @@ class GpuMemMagic(Magic):
             if options.once:
                 return self.deliver(clustered.memory_once(client, label), options)
             clustered.memory_live(client)
-        elif once:
+        elif options.once or not has_front_end(self.shell):
             from nbgpu.memory import memory_usage
 
             return self.deliver(memory_usage(label=label), options)

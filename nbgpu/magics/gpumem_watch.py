@@ -8,13 +8,13 @@ from typing import Any
 from IPython.display import display, update_display
 
 from nbgpu.magics.cell_events import CellEvents
+from nbgpu.magics.front_end import widget_bundle
 from nbgpu.memory.freeing import free
 from nbgpu.memory.history import HISTORY
 from nbgpu.memory.holders import find_holders
 from nbgpu.memory.roots import roots_of
 from nbgpu.memory.tracking import MemoryTracker, track
 
-_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _MEASURES_ITSELF = re.compile(r"\s*(%%gputime.*\s+)?%%gpumem\b")
 
 
@@ -45,9 +45,9 @@ class Watch:
             )
             self._panel.cell_began()
             self._listen()
-        view = {"model_id": self._panel.widget.model_id, "version_major": 2, "version_minor": 0}
         fallback = "The live panel needs a running kernel and a front end with widgets."
-        display({_WIDGET_VIEW: view, "text/plain": fallback}, raw=True, display_id=self._id("live"))
+        live = widget_bundle(self._panel.widget) | {"text/plain": fallback}
+        display(live, raw=True, display_id=self._id("live"))
         display(self._panel.still(), raw=True, display_id=self._id("still"))
 
     def _id(self, output: str) -> str:

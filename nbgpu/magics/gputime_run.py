@@ -12,8 +12,9 @@ from IPython.display import display
 from nbgpu.errors import UsageError
 from nbgpu.magics.base import Magic
 from nbgpu.magics.cell import Cell
+from nbgpu.magics.front_end import has_front_end
 from nbgpu.magics.parser import did_you_mean
-from nbgpu.magics.progress import ProgressLine, has_front_end
+from nbgpu.magics.progress import ProgressLine
 from nbgpu.timing import Timing, log, once, repeat
 from nbgpu.timing.compare import Comparison
 from nbgpu.timing.notes import annotate

@@ -6,13 +6,11 @@ from typing import Any
 
 from IPython.display import DisplayHandle
 
+from nbgpu.magics.front_end import has_front_end
+
 _FIRST_AFTER_S = 1.0
 _EVERY_S = 0.5
 _SEND_S = 0.005  # for the kernel's own thread to send the update before the next sample starts
-
-
-def has_front_end(shell: Any) -> bool:
-    return getattr(shell, "kernel", None) is not None
 
 
 class ProgressLine:

@@ -13,8 +13,8 @@ from nbgpu.frameworks.base import CPU, PeakWatch
 from nbgpu.memory.history import HISTORY
 from nbgpu.memory.look import Look, look, read_pools
 from nbgpu.memory.peaks import Span, combine, pool_span, resident_record
-from nbgpu.memory.sources import HOST, Reading, Source, choose, discover
-from nbgpu.memory.usage import DeviceMemory, measure
+from nbgpu.memory.sources import HOST, Reading, Source, choose
+from nbgpu.memory.usage import DeviceMemory, discover_if_wanted, measure
 from nbgpu.result import Result
 
 _POLL_S = 0.02
@@ -179,7 +179,7 @@ def track(*, hooks: bool) -> Iterator[MemoryTracker]:
     """`hooks` on the allocators make peaks exact, and each allocation slower."""
     tracker, first = MemoryTracker(), look()
     with ExitStack() as session:
-        gpus, _ = ([], None) if first.wanted() == () else discover(session)
+        gpus, _ = discover_if_wanted(first, session)
         sources = choose(gpus, first)
         before = {device.uuid: device for device in measure(sources, first)}
         watches: dict[str, PeakWatch | None] = {}

@@ -72,9 +72,8 @@ def describe(source: Source, reading: Reading | None, pools: Sequence[Pool]) -> 
     )
 
 
-def sources_for(seen: Look, stack: ExitStack) -> tuple[list[Source], str | None]:
-    gpus, trouble = ([], None) if seen.wanted() == () else discover(stack)
-    return choose(gpus, seen), trouble
+def discover_if_wanted(seen: Look, stack: ExitStack) -> tuple[list[Source], str | None]:
+    return ([], None) if seen.wanted() == () else discover(stack)
 
 
 def measure(sources: Sequence[Source], seen: Look) -> tuple[DeviceMemory, ...]:
@@ -94,5 +93,5 @@ def memory_usage(*, label: str | None = None) -> MemoryUsage:
     """
     seen = look()
     with ExitStack() as stack:
-        sources, trouble = sources_for(seen, stack)
-        return MemoryUsage(measure(sources, seen), label, trouble)
+        gpus, trouble = discover_if_wanted(seen, stack)
+        return MemoryUsage(measure(choose(gpus, seen), seen), label, trouble)

@@ -1,7 +1,6 @@
 """What every kind of measurement can be asked for, checked before anything runs."""
 
 import math
-import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,14 +16,6 @@ def amount(value: Any, what: str) -> float:
     if not 0 < number < math.inf:
         raise UsageError(f"{what} must be a number above 0, not {value!r}.")
     return number
-
-
-def count(value: Any, what: str) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise UsageError(f"{what} must be a whole number from 1 up, not {value!r}.")
-    return operator.index(value)
 
 
 @dataclass

@@ -11,10 +11,10 @@ from typing import Any
 from nbgpu.errors import UsageError
 from nbgpu.timing import log
 from nbgpu.timing.notes import annotate
-from nbgpu.timing.options import Options, count
+from nbgpu.timing.options import Options
 from nbgpu.timing.stopwatch import Measured, Span, Stopwatch, stopwatch
 from nbgpu.timing.values import Timing
-from nbgpu.units import parse_duration
+from nbgpu.units import parse_count, parse_duration
 
 WARM_UP_S = 0.2  # clocks take over 100 ms of load to settle
 SAMPLE_S = 0.01  # long enough to hide the cost of its one wait
@@ -45,7 +45,7 @@ class Plan:
 
 
 def plan(samples: int | None, loops: int | None, budget: str | float | None, cold: bool) -> Plan:
-    samples, loops = count(samples, "samples"), count(loops, "loops")
+    samples, loops = parse_count(samples, "samples"), parse_count(loops, "loops")
     if cold and loops not in (None, 1):
         raise UsageError("A cold sample has one loop: the second would find the cache warm.")
     loops = 1 if cold else loops

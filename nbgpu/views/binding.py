@@ -1,7 +1,7 @@
 """What `%gpu auto` answers."""
 
 from nbgpu.binding.binding import Binding
-from nbgpu.binding.device import Device
+from nbgpu.binding.device import Device, count_occupants
 from nbgpu.result import as_html, as_text
 from nbgpu.units import format_size
 from nbgpu.views import markup
@@ -13,7 +13,7 @@ def _device_line(device: Device, ordinal: int) -> str:
         facts.append(f"{format_size(device.memory_free)} free")
     if device.memory_shared:
         facts.append("memory shared with the host")
-    if others := max(len(device.rivals), len(device.leases or ())):
+    if others := count_occupants(device):
         facts.append(f"shared with {others} other{'s' * (others > 1)}")
     about = ", ".join(filter(None, facts))
     return (

@@ -10,16 +10,12 @@ from nbgpu.memory.usage import DeviceMemory
 from nbgpu.result import as_html, as_text
 from nbgpu.units import MIB, format_size
 from nbgpu.views import markup
-from nbgpu.views.markup import Html, plain
+from nbgpu.views.markup import Html, plain, plural
 from nbgpu.views.memory import title
 
 _ROWS = 20
 _NAME_WIDTH = 40
 _HEADER = ("Held by", "Size", "Where", "What")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _some(names: Sequence[str], most: int = 3) -> str:
@@ -30,7 +26,7 @@ def _some(names: Sequence[str], most: int = 3) -> str:
 def _what(holder: Holder) -> str:
     parts = [plain(holder.type or "no variable holds it", _NAME_WIDTH)]
     if holder.allocations > 1:
-        parts.append(_count(holder.allocations, "array"))
+        parts.append(plural(holder.allocations, "array"))
     if holder.in_graph:
         parts.append(f"{format_size(holder.in_graph)} in an autograd graph")
     if holder.shared and not holder.leftover:
@@ -48,7 +44,7 @@ def _remarks(found: MemoryHolders) -> Iterable[str]:
         yield "No variable was seen to hold device memory."
     if rest := found.holders[_ROWS:]:
         size = format_size(sum(holder.size for holder in rest))
-        yield f"{_count(len(rest), 'smaller holder')} not shown: {size}."
+        yield f"{plural(len(rest), 'smaller holder')} not shown: {size}."
     if found.unfinished:
         yield (
             f"Stopped early in {_some(found.unfinished)}, so there may be more. "
@@ -103,7 +99,7 @@ def _freed_lines(freed: FreedMemory) -> Iterable[str]:
     if freed.cached >= MIB:
         yield f"A pool keeps {format_size(freed.cached)} that it cannot return, but will reuse."
     if freed.outputs_dropped:
-        yield f"Dropped {_count(freed.outputs_dropped, 'cached output')} (`Out`, `_`)."
+        yield f"Dropped {plural(freed.outputs_dropped, 'cached output')} (`Out`, `_`)."
     if freed.traceback_dropped:
         yield "Dropped the last traceback, so `%debug` is gone for that error."
 

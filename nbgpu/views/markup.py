@@ -19,6 +19,10 @@ def plain(text: object, width: int | None = None) -> str:
     return line if width is None or len(line) <= width else line[: width - 1] + "…"
 
 
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def escape(text: object) -> Html:
     if isinstance(text, Html):
         return text

@@ -7,20 +7,16 @@ from nbgpu.timing.notes import FLOOR_FACTOR, SHORTEST_ONE_OFF_S, format_rate
 from nbgpu.timing.values import Timing
 from nbgpu.units import format_duration as duration
 from nbgpu.views import markup
-from nbgpu.views.markup import Html, escape, muted, plain, prose
+from nbgpu.views.markup import Html, escape, muted, plain, plural, prose
 
 _SOURCE_WIDTH = 48
 _BACKLOG_PAINT = f"repeating-linear-gradient(135deg,{markup.GREY} 0 2px,transparent 2px 4px)"
 
 
-def _plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def runs(timing: Timing) -> str:
     if not timing.samples:
         return "1 run"
-    return f"{_plural(len(timing.samples), 'sample')} of {_plural(timing.loops, 'loop')}"
+    return f"{plural(len(timing.samples), 'sample')} of {plural(timing.loops, 'loop')}"
 
 
 def rates(timing: Timing) -> list[str]:
