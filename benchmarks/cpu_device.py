@@ -16,8 +16,8 @@ import numpy as np
 import nbgpu
 from nbgpu import kernels
 from nbgpu.hardware import host
+from nbgpu.report.markup import text_table
 from nbgpu.units import format_duration
-from nbgpu.views.markup import text_table
 
 SIDE, TILE = 256, 16
 SOURCE = f"""

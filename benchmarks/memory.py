@@ -23,10 +23,10 @@ import numpy as np
 
 import nbgpu
 from nbgpu.hardware import host
-from nbgpu.memory.holders import Roots, find_holders
-from nbgpu.memory.usage import DeviceMemory
+from nbgpu.holders import Roots, find_holders
+from nbgpu.monitor.usage import DeviceMemory
+from nbgpu.report.markup import text_table
 from nbgpu.units import GIB, format_duration, format_size
-from nbgpu.views.markup import text_table
 
 
 def seconds(function, *arguments):

@@ -24,14 +24,14 @@ from pathlib import Path
 
 import nbgpu
 from nbgpu.hardware import host
-from nbgpu.memory.history import History
-from nbgpu.memory.sampler import Sampled, Snapshot
-from nbgpu.memory.sources import Reading, Source
-from nbgpu.memory.usage import DeviceMemory
+from nbgpu.monitor.history import History
+from nbgpu.monitor.sampler import Sampled, Snapshot
+from nbgpu.monitor.sources import Reading, Source
+from nbgpu.monitor.usage import DeviceMemory
+from nbgpu.report.markup import text_table
+from nbgpu.report.panel.cards import cards
+from nbgpu.report.panel.frame import compose
 from nbgpu.units import GIB, MIB, format_duration, format_size
-from nbgpu.views.markup import text_table
-from nbgpu.views.panel.cards import cards
-from nbgpu.views.panel.frame import compose
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 

@@ -20,8 +20,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import harness
 import standin
 from nbgpu.hardware import host
+from nbgpu.report.markup import text_table
 from nbgpu.units import format_duration
-from nbgpu.views.markup import text_table
 from standin import build, setup_cupy
 
 LENGTHS_MS = (1, 10, 100)

@@ -19,10 +19,10 @@ from statistics import median
 from time import perf_counter, process_time
 
 import nbgpu
-from nbgpu.frameworks.torch_profiler import stderr_logged
+from nbgpu.frameworks.torch.profiler import stderr_logged
 from nbgpu.hardware import host
+from nbgpu.report.markup import text_table
 from nbgpu.units import format_duration, format_size
-from nbgpu.views.markup import text_table
 
 STEPS = 3
 

@@ -21,18 +21,10 @@ from nbgpu.version import __version__ as __version__
 if TYPE_CHECKING:
     from nbgpu.binding import Binding, Device, bind, list_devices, release
     from nbgpu.binding.info import SystemInfo, system_info
-    from nbgpu.memory import (
-        DeviceChange,
-        DeviceMemory,
-        FreedMemory,
-        Holder,
-        MemoryChange,
-        MemoryHolders,
-        MemoryUsage,
-        memory_history,
-        memory_usage,
-        track_memory,
-    )
+    from nbgpu.holders import FreedMemory, Holder, MemoryHolders
+    from nbgpu.memory.tracking import DeviceChange, MemoryChange, track_memory
+    from nbgpu.monitor.history import memory_history
+    from nbgpu.monitor.usage import DeviceMemory, MemoryUsage, memory_usage
     from nbgpu.shell import free_memory, memory_holders
     from nbgpu.timing import Timing, benchmark, synchronize, timer
     from nbgpu.timing.trace import Trace, read_trace
@@ -49,10 +41,10 @@ else:
 _JOBS = {
     "binding": ("Binding", "Device", "bind", "list_devices", "release"),
     "binding.info": ("SystemInfo", "system_info"),
-    "memory.history": ("memory_history",),
-    "memory.holders": ("FreedMemory", "Holder", "MemoryHolders"),
+    "monitor.history": ("memory_history",),
+    "holders": ("FreedMemory", "Holder", "MemoryHolders"),
     "memory.tracking": ("DeviceChange", "MemoryChange", "track_memory"),
-    "memory.usage": ("DeviceMemory", "MemoryUsage", "memory_usage"),
+    "monitor.usage": ("DeviceMemory", "MemoryUsage", "memory_usage"),
     "shell": ("free_memory", "memory_holders"),
     "timing": ("Timing", "benchmark", "synchronize", "timer"),
     "timing.trace": ("Trace", "read_trace"),

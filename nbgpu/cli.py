@@ -16,7 +16,7 @@ NO_FREE_GPU, CANNOT_BIND, CANNOT_EXECUTE, NO_SUCH_COMMAND = 75, 125, 126, 127
 
 
 def _list(options: argparse.Namespace) -> int:
-    from nbgpu.views.listing import show
+    from nbgpu.report.listing import show
 
     show(as_json=options.json, watch=options.watch)
     return 0

@@ -25,11 +25,11 @@ class Result:
     _view: ClassVar[str]
 
     def __str__(self) -> str:
-        import_module(f"nbgpu.views.{self._view}")
+        import_module(f"nbgpu.report.{self._view}")
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        import_module(f"nbgpu.views.{self._view}")
+        import_module(f"nbgpu.report.{self._view}")
         return as_html(self)
 
     def __init_subclass__(cls) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 from nbgpu import log
 from nbgpu.errors import UsageError
-from nbgpu.memory.holders import (
+from nbgpu.holders import (
     BUDGET_S,
     FreedMemory,
     MemoryHolders,
@@ -25,8 +25,8 @@ from nbgpu.memory.holders import (
     find_parts,
     free,
 )
-from nbgpu.memory.holders.leftovers import forget_last_error, last_errors
-from nbgpu.memory.holders.objects import type_name
+from nbgpu.holders.leftovers import forget_last_error, last_errors
+from nbgpu.holders.objects import type_name
 from nbgpu.units import parse_duration
 
 _RECENT = ("_", "__", "___")

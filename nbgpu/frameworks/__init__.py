@@ -13,8 +13,10 @@ from nbgpu import log
 
 if TYPE_CHECKING:  # a script that binds before it imports a library needs no adapter
     from nbgpu.frameworks.base import Framework
+    from nbgpu.frameworks.binding import Bindable
 
 T = TypeVar("T")
+Job = TypeVar("Job", bound="Framework")
 
 # Each library's module has an adapter module of the same name here, with a class `Adapter`.
 LIBRARIES = ("cupy", "torch", "jax", "tensorflow", "numba")
@@ -28,7 +30,7 @@ def register(adapter: Framework) -> None:
 
 
 @cache
-def adapter(module: str) -> Framework:
+def adapter(module: str) -> Bindable:
     return import_module(f"{__name__}.{module}").Adapter()  # type: ignore[no-any-return]
 
 
@@ -44,17 +46,18 @@ def _is_installed(module: str) -> bool:
     )
 
 
-def installed() -> list[Framework]:
+def installed() -> list[Bindable]:
     return [adapter(module) for module in LIBRARIES if _is_installed(module)]
 
 
-def libraries() -> list[Framework]:
+def libraries() -> list[Bindable]:
     """Return an adapter for each library that has been imported in full."""
     return [adapter(module) for module in LIBRARIES if _is_imported(module)]
 
 
-def loaded() -> list[Framework]:
-    return libraries() + _registered
+def loaded(job: type[Job]) -> list[Job]:
+    """Return the adapters in use that follow a job's protocol."""
+    return [each for each in (*libraries(), *_registered) if isinstance(each, job)]
 
 
 def record_failure(failed: Framework, error: Exception, failures: dict[str, str] | None) -> None:
@@ -64,10 +67,10 @@ def record_failure(failed: Framework, error: Exception, failures: dict[str, str]
 
 
 def ask(
-    adapters: Iterable[Framework],
-    question: Callable[[Framework], T],
+    adapters: Iterable[Job],
+    question: Callable[[Job], T],
     failures: dict[str, str] | None = None,
-) -> dict[Framework, T]:
+) -> dict[Job, T]:
     """Return each adapter's answer. One that fails is left out, logged and named in `failures`."""
     answers = {}
     for each in adapters:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from nbgpu import frameworks
 
 if TYPE_CHECKING:  # most bindings cap nothing, and need not import it
-    from nbgpu.frameworks.base import Framework
+    from nbgpu.frameworks.binding import Bindable
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Caps:
     uncapped: dict[str, str] = field(default_factory=dict)  # library: why
 
 
-def _every_library() -> list["Framework"]:
+def _every_library() -> list["Bindable"]:
     """Variables are set for all, since a child process may be another environment's Python."""
     return [frameworks.adapter(module) for module in frameworks.LIBRARIES]
 
@@ -41,7 +41,7 @@ def no_preallocation(env: Mapping[str, str]) -> dict[str, str]:
 
 def cap(ordinals: Sequence[int], size: int, total: int | None, env: Mapping[str, str]) -> Caps:
     """Cap each pool at `size` bytes. The caller sets the returned variables."""
-    from nbgpu.frameworks.base import Cap
+    from nbgpu.frameworks.binding import Cap
 
     caps = Caps(ordinals, no_preallocation(env))
     fraction = f"{max(1e-6, min(1, size / total)):.6f}" if total else None

@@ -1,7 +1,7 @@
 """Recognises running out of memory. Every failed cell comes here."""
 
 from nbgpu import frameworks
-from nbgpu.frameworks.base import Exhausted, is_from
+from nbgpu.frameworks.base import Exhausted, Framework, is_from
 
 # How the driver, the runtime and cuBLAS or cuDNN say it, whichever library passes that on.
 _CUDA_WORDS = (
@@ -14,7 +14,7 @@ _CUDA_WORDS = (
 
 
 def _where(error: BaseException) -> Exhausted | None:
-    answers = frameworks.ask(frameworks.loaded(), lambda adapter: adapter.ran_out(error))
+    answers = frameworks.ask(frameworks.loaded(Framework), lambda adapter: adapter.ran_out(error))
     if where := next(filter(None, answers.values()), None):
         return where
     passed_on = isinstance(error, RuntimeError | MemoryError)

@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from nbgpu.errors import UnavailableError
-from nbgpu.frameworks.base import Cap, Exhausted, Framework, PoolStats, Waiter, is_from
+from nbgpu.frameworks.base import Exhausted, is_from
+from nbgpu.frameworks.binding import Bindable, Cap
 from nbgpu.frameworks.ordinals import uuid_of
+from nbgpu.frameworks.pools import Pooled, PoolStats
+from nbgpu.frameworks.timing import Timed, Waiter
 
 
-class Adapter(Framework):
+class Adapter(Timed, Pooled, Bindable):
     name = "TensorFlow"
     module = "tensorflow"
     returns_memory = False

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from nbgpu.memory.history import HISTORY
+from nbgpu.monitor.history import HISTORY
 
 
 class CellEvents:

@@ -30,7 +30,7 @@ def memory_live(client: Any) -> None:
     if not has_front_end(shell):
         display(memory_once(client))
         return
-    from nbgpu.views.live_table import LiveTable
+    from nbgpu.report.live_table import LiveTable
 
     table = LiveTable(lambda: memory_once(client), lambda: rest_after(shell))
     stop()

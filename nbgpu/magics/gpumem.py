@@ -148,7 +148,7 @@ class GpuMemMagic(Magic):
             if where := ran_out(error):
                 from IPython.display import display
 
-                from nbgpu.memory.holders.shortage import shortage
+                from nbgpu.holders.shortage import shortage
                 from nbgpu.shell import roots_of
 
                 roots = roots_of(self.shell.user_ns, self.shell)
@@ -181,7 +181,7 @@ class GpuMemMagic(Magic):
             if not options.quiet:
                 clustered.memory_live(client)
         elif options.once or options.quiet or not has_front_end(self.shell):
-            from nbgpu.memory import memory_usage
+            from nbgpu.monitor.usage import memory_usage
 
             return self.deliver(memory_usage(label=label), options)
         else:
@@ -192,13 +192,14 @@ class GpuMemMagic(Magic):
         self, command: str, name: str | None = None, *, options: argparse.Namespace
     ) -> object:
         from nbgpu import shell
-        from nbgpu.memory import history, memory_usage
+        from nbgpu.monitor import history
+        from nbgpu.monitor.usage import memory_usage
 
         if command == "vars":
             return shell.holders_in(self.shell, self.shell.user_ns, name, options.budget)
         if command == "free":
             return shell.free_in(self.shell)
-        from nbgpu.views.memory_plot import figure
+        from nbgpu.report.memory_plot import figure
 
         return figure(history.HISTORY, [device.uuid for device in memory_usage()])
 

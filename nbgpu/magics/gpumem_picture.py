@@ -6,8 +6,8 @@ from typing import Any
 from IPython.display import display, update_display
 
 from nbgpu.magics.front_end import requester
-from nbgpu.views.panel import still
-from nbgpu.views.panel.frame import Frame
+from nbgpu.report.panel import still
+from nbgpu.report.panel.frame import Frame
 
 
 class SavedPicture:

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.display import display, update_display
 
+from nbgpu.holders import find_holders
 from nbgpu.magics.cell_events import CellEvents
 from nbgpu.magics.front_end import is_colab, requester, rest_after, widget_bundle
 from nbgpu.magics.gpumem_picture import SavedPicture
-from nbgpu.memory.holders import find_holders
 from nbgpu.shell import free_memory, roots_of
 
 if TYPE_CHECKING:
-    from nbgpu.views.panel.widgets import Panel
+    from nbgpu.report.panel.widgets import Panel
 
 
 class Watch:
@@ -27,7 +27,7 @@ class Watch:
         self._running = ExitStack()
 
     def _start(self) -> None:
-        from nbgpu.views.panel.widgets import Panel
+        from nbgpu.report.panel.widgets import Panel
 
         shell = self._shell
         self._panel = panel = Panel(

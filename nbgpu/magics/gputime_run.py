@@ -15,13 +15,13 @@ from nbgpu.magics.front_end import has_front_end
 from nbgpu.magics.parser import did_you_mean
 from nbgpu.magics.progress import ProgressLine
 from nbgpu.magics.repeated_output import RepeatedOutput
+from nbgpu.report.markup import plain
 from nbgpu.timing import Timing, once, recent, repeat
 from nbgpu.timing.compare import Comparison
 from nbgpu.timing.notes import annotate
 from nbgpu.timing.options import Options, amount
 from nbgpu.timing.stopwatch import Measured
 from nbgpu.units import parse_size
-from nbgpu.views.markup import plain
 
 _SOURCE_LENGTH = 200
 
@@ -117,7 +117,7 @@ def compare(magic: Magic, options: argparse.Namespace, labels: list[str]) -> Any
     comparison = Comparison(tuple(t for t in chosen.values() if isinstance(t, Timing)), failed)
     returned = magic.deliver(comparison, options)
     if has_front_end(magic.shell) and not options.quiet:
-        from nbgpu.views import comparison_plot
+        from nbgpu.report import comparison_plot
 
         image = base64.b64encode(comparison_plot.png(comparison)).decode()
         bundle = {"image/png": image, "text/plain": "<plot of the timings>"}

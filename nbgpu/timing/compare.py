@@ -60,4 +60,4 @@ class Comparison(Result):
 
         Raises UsageError if the format is unknown or the file cannot be written.
         """
-        import_module("nbgpu.views.comparison_plot").save(self, path)
+        import_module("nbgpu.report.comparison_plot").save(self, path)

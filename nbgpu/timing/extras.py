@@ -5,8 +5,9 @@ from contextlib import ExitStack, closing
 
 from nbgpu import frameworks
 from nbgpu.errors import DeviceError
+from nbgpu.frameworks.timing import Timed
 from nbgpu.hardware import cuda, device_memory, events
-from nbgpu.timing.wait import DURING, current_streams, explain
+from nbgpu.record.wait import DURING, current_streams, explain
 
 NO_CONTEXT = "no CUDA device was in use when the timing began"
 
@@ -27,7 +28,7 @@ def l2_flushers(stack: ExitStack, gpus: Sequence[int]) -> list[Callable[[], None
 def _place(driver: cuda.Driver) -> tuple[int, int] | None:
     """Return the current context and stream. A stream that the user chose beats a default one."""
     context = events.current_context(driver)
-    streams = current_streams(frameworks.loaded()) if context else []
+    streams = current_streams(frameworks.loaded(Timed)) if context else []
     return (context, max(streams)) if context and streams else None
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
 
+from nbgpu.record.wait import describe_failures
 from nbgpu.timing.conditions import Conditions
 from nbgpu.timing.values import Note, Timing, quartiles
-from nbgpu.timing.wait import describe_failures
 from nbgpu.units import format_duration as duration
 from nbgpu.units import format_size
 

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 from nbgpu import frameworks, quiet
 from nbgpu.errors import DeviceError
-from nbgpu.frameworks.base import Framework, Waiter
+from nbgpu.frameworks.timing import Timed, Waiter
 from nbgpu.lines import being_followed
+from nbgpu.record.wait import BEFORE, DURING, OPEN_CAPTURE, Waited, wait
 from nbgpu.timing import extras
 from nbgpu.timing.conditions import Conditions, Gauges
 from nbgpu.timing.notes import FLOOR_FACTOR, Evidence
 from nbgpu.timing.options import Options
 from nbgpu.timing.values import Timing
-from nbgpu.timing.wait import BEFORE, DURING, OPEN_CAPTURE, Waited, wait
 
 _FLOOR_TRIES = 3
 _THREAD_LOOKS, _THREAD_PAUSE_S = 10, 0.002  # for work that arrives after the timing
@@ -49,11 +49,11 @@ def _compile_seconds(waited: Waited) -> float:
     return math.fsum(waiter.compile_seconds for waiter in waited.waiters.values())
 
 
-def _compilations() -> dict[Framework, int]:
-    return frameworks.ask(frameworks.loaded(), lambda adapter: adapter.compilations())
+def _compilations() -> dict[Timed, int]:
+    return frameworks.ask(frameworks.loaded(Timed), lambda adapter: adapter.compilations())
 
 
-def _device_words(gpus: list[Conditions], waiters: dict[Framework, Waiter]) -> str:
+def _device_words(gpus: list[Conditions], waiters: dict[Timed, Waiter]) -> str:
     words = [f"{gpu.label} ({gpu.model})" if gpu.model else gpu.label for gpu in gpus]
     if len(gpus) > 1:
         words = [gpu.label for gpu in gpus]

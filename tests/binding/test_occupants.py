@@ -14,7 +14,7 @@ from nbgpu.binding.device import Device, format_age
 from nbgpu.binding.inventory import Survey
 from nbgpu.hardware import processes
 from nbgpu.hardware.gpu import Process
-from nbgpu.views import devices, listing
+from nbgpu.report import devices, listing
 
 COMMAND = [sys.executable, "-m", "nbgpu"]
 AGE = r"running for \d+ (s|min)"
@@ -91,7 +91,7 @@ def test_a_launcher_and_its_command_are_one_holder(machine, start, script, tmp_p
     (tmp_path / "train.py").write_text(f"{COMPUTE}; import os; print(os.getpid()); input()")
     launch = "import nbgpu, os, sys; nbgpu.bind(); os.system(f'{sys.executable} -u train.py')"
     pid = start(host, "-c", launch).stdout.readline().strip()
-    _, only = script("from nbgpu.views import listing; listing.show()", host).splitlines()
+    _, only = script("from nbgpu.report import listing; listing.show()", host).splitlines()
     assert re.search(rf"busy +your script train\.py \(pid {pid}, 416 MiB, {AGE}\), leased$", only)
 
 

@@ -136,7 +136,7 @@ def test_the_live_table_is_fresh_or_dated_and_rests(dask, host):
     dask.run(f"""
         box = ipywidgets.widget_serialization["from_json"]("IPY_MODEL_{model}", None)
         table, (status, wake) = box.children[-2], box.children[-1].children
-        from nbgpu.views import live_table
+        from nbgpu.report import live_table
         live_table._REFRESH_S = 0.05
     """)
 

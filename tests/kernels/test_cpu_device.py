@@ -174,9 +174,7 @@ def test_the_magics_see_it(kernel):
     notebook.run("def hoard():\n    y = kernels.zeros(2**24)\n    kernels.zeros(2**45)")
     assert notebook.fail("hoard()").error_name == "OutOfMemoryError"
     notebook.run("%gpumem free\nfrom nbgpu import frameworks")
-    pools = (
-        "[(pool.in_use, pool.reserved) for each in frameworks.loaded() for pool in each.pools()]"
-    )
+    pools = "[(p.in_use, p.reserved) for each in frameworks.loaded(object) for p in each.pools()]"
     assert notebook.value(pools) == [(16 * MIB, 16 * MIB)]
 
 

@@ -47,7 +47,7 @@ def test_every_kernel_launches_through_cupy(script, machine):
 
         y = launch_all(with_blas=False)  # the stand-in has no cuBLAS
         assert type(y) is cupy.ndarray and kernels.current_device().on_gpu
-        assert [adapter.name for adapter in frameworks.loaded()] == ["CuPy"]
+        assert [adapter.name for adapter in frameworks.loaded(object)] == ["CuPy"]
         print(kernels.current_device(), standin.Machine.attach().counters()["launches"][0])
         """,
         machine({"devices": [{"name": "Card", "kernel_ms": 0.01}]}),

@@ -104,11 +104,12 @@ def test_what_stays_in_a_pool_is_not_called_returned(kernel, machine, reserved):
     notebook = kernel(machine("single"))
     notebook.run(f"""
         import nbgpu
-        from nbgpu.frameworks import base, register
+        from nbgpu.frameworks import register
+        from nbgpu.frameworks.pools import Pooled, PoolStats
         uuid = nbgpu.memory_usage()[0].uuid
-        class Keeper(base.Framework):
+        class Keeper(Pooled):
             def pools(self):
-                return [base.PoolStats("Keeper", uuid, {GIB} * (1 + len(Out)), {reserved})]
+                return [PoolStats("Keeper", uuid, {GIB} * (1 + len(Out)), {reserved})]
         register(Keeper())
         "an output"
     """)
@@ -121,7 +122,7 @@ def test_what_stays_in_a_pool_is_not_called_returned(kernel, machine, reserved):
 def test_running_out_twice_leaves_nothing_behind_either(kernel, machine, most_scanned):
     notebook = kernel(machine(SHARED))
     notebook.run(LIBRARIES["cupy"][0])
-    notebook.run("from nbgpu.memory.holders import leftovers")
+    notebook.run("from nbgpu.holders import leftovers")
     notebook.run(f"leftovers._MOST_SCANNED = {most_scanned}")
     notebook.fail(TRAIN)
     notebook.run("import json, sys\njson.kept_by_accident = sys.last_value")
@@ -200,7 +201,7 @@ def test_an_output_that_the_user_assigned_to_underscore_stays(kernel):
 def test_after_an_error_it_walks_no_variable(kernel):
     notebook = kernel()
     notebook.run("""
-        from nbgpu.memory.holders import walk
+        from nbgpu.holders import walk
         rows, visited, visit = [[n] for n in range(100_000)], [], walk.Walker._visit
         def counted(walker, batch, found):
             visited.append(any(each is rows for each in batch))

@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbgpu.memory.history import SAMPLES_KEPT, CellRun, Gap, History, Sample, Track
-from nbgpu.memory.sampler import Sampled, Snapshot
-from nbgpu.memory.sources import Activity, Reading, Source
-from nbgpu.memory.usage import DeviceMemory
+from nbgpu.monitor.history import SAMPLES_KEPT, CellRun, Gap, History, Sample, Track
+from nbgpu.monitor.sampler import Sampled, Snapshot
+from nbgpu.monitor.sources import Activity, Reading, Source
+from nbgpu.monitor.usage import DeviceMemory
+from nbgpu.report.memory_plot import figure
+from nbgpu.report.panel import cards, still
+from nbgpu.report.panel.frame import compose, figures
+from nbgpu.report.timeline import Segment, Window, gaps, marks, outlines, scale, segments
 from nbgpu.units import GIB, MIB
-from nbgpu.views.memory_plot import figure
-from nbgpu.views.panel import cards, still
-from nbgpu.views.panel.frame import compose, figures
-from nbgpu.views.timeline import Segment, Window, gaps, marks, outlines, scale, segments
 
 DAY = 24 * 3600
 HOSTILE = "<img src=x onerror=alert(1)> $\\bad{ & $\x1b"
@@ -212,7 +212,7 @@ def test_history_goes_into_pandas_and_plot_draws_it(kernel, machine):
 def test_a_child_forked_while_the_history_is_locked_can_use_it(script):
     code = """
         import os, signal, nbgpu
-        from nbgpu.memory.history import HISTORY
+        from nbgpu.monitor.history import HISTORY
         with HISTORY._lock:
             if (child := os.fork()) == 0:
                 signal.alarm(60)

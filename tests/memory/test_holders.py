@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from nbgpu import UsageError, memory_holders
-from nbgpu.memory.holders import Roots, find_holders, host_arrays, walk
-from nbgpu.memory.usage import DeviceMemory
+from nbgpu.holders import Roots, find_holders, host_arrays, walk
+from nbgpu.monitor.usage import DeviceMemory
 from nbgpu.units import GIB, MIB
 
 SIZES = "{holder.name: holder.size for holder in found}"
@@ -27,8 +27,8 @@ def search(budget=60, **variables):
 def host(monkeypatch):
     """Search the host, even on a machine with a GPU."""
     usage = SimpleNamespace(devices=[DeviceMemory("cpu", "cpu")])
-    monkeypatch.setattr("nbgpu.memory.holders.search.memory_usage", lambda: usage)
-    monkeypatch.setattr("nbgpu.memory.holders.parts.memory_usage", lambda: usage.devices)
+    monkeypatch.setattr("nbgpu.holders.search.memory_usage", lambda: usage)
+    monkeypatch.setattr("nbgpu.holders.parts.memory_usage", lambda: usage.devices)
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def test_a_burst_of_cells_is_drawn_when_a_figure_changes_and_always_on_colab(liv
 
     single = machine("single")
     notebook = live(single)
-    notebook.run("import sys; from nbgpu.views.panel import widgets; widgets._BURST_S = 1e9")
+    notebook.run("import sys; from nbgpu.report.panel import widgets; widgets._BURST_S = 1e9")
     # The sampler's thread may draw "Cell running" during a cell, which then needs a refresh.
     assert not all(refreshed("pass") for _ in range(10))
     for mib in (1024, 2048, 3072):
@@ -96,7 +96,7 @@ def test_run_all_in_a_page_draws_few_cells_and_then_saves_the_last(live, machine
     notebook.client.session.metadata = {"cellId": "as JupyterLab sends"}
     notebook.run("""
         import standin
-        from nbgpu.views.panel import widgets
+        from nbgpu.report.panel import widgets
         widgets._BURST_S = widgets._QUEUED_S = 1e9  # as if the cells below took no time
     """)
     for gib in range(1, 6):
@@ -112,7 +112,7 @@ def test_run_all_in_a_page_draws_few_cells_and_then_saves_the_last(live, machine
 def test_a_change_that_only_the_live_panel_has_shown_is_saved_by_the_next_cell(live, machine):
     single = machine("single")
     notebook = live(single)
-    notebook.run("from nbgpu.views.panel import widgets; widgets._BURST_S = 1e9")
+    notebook.run("from nbgpu.report.panel import widgets; widgets._BURST_S = 1e9")
     single.update(0, other_used_mib=2048)
     eventually(lambda: "others 2.0 GiB" in shown(notebook))
     assert "2.0 GiB used" in notebook.run("pass").text
@@ -131,7 +131,7 @@ def test_at_rest_it_sends_nothing_and_asks_the_driver_nothing_until_a_cell_runs(
     notebook.run("%config GpuMemMagic.rest_after = 600")
     single.update(0, processes=[{"pid": 3900101, "mib": 2048}])
     eventually(lambda: "others 2.0 GiB" in shown(notebook))
-    tracks = "nbgpu.memory.history.HISTORY.tracks().values()"
+    tracks = "nbgpu.monitor.history.HISTORY.tracks().values()"
     assert notebook.value(f"all(track.gaps for track in {tracks})"), (
         "the rest is a gap in the record"
     )
@@ -142,7 +142,7 @@ def test_run_all_on_eight_gpus_asks_little_and_misses_no_change(live, machine):
     notebook = live(server)
     notebook.run("""
         import standin
-        from nbgpu.memory import sampler, sources
+        from nbgpu.monitor import sampler, sources
         sampler._RECENT_S = sources._REUSED_S = 1e9  # as if the cells below took no time
         %gpumem track on
     """)
@@ -159,7 +159,7 @@ def test_run_all_on_eight_gpus_asks_little_and_misses_no_change(live, machine):
 
 def test_with_tracking_too_each_cell_is_marked_once(live):
     notebook = live()
-    notebook.run("from nbgpu.memory.history import HISTORY\n%gpumem track on")
+    notebook.run("from nbgpu.monitor.history import HISTORY\n%gpumem track on")
     notebook.fail("1 / 0")
     notebook.run("%gpumem stop")
     notebook.run("pass")

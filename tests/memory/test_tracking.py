@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbgpu import UsageError, track_memory
-from nbgpu.frameworks.base import PoolStats
+from nbgpu.frameworks.pools import PoolStats
 from nbgpu.memory.tracking.peaks import Levels, combine, pool_levels
 from nbgpu.units import GIB, MIB
 
@@ -187,11 +187,11 @@ def test_torchs_peak_is_exact_on_every_run_and_its_counters_are_left_alone(gpu_n
 
     # More allocations than the ring holds, with the peak in the middle.
     notebook.run(
-        "from nbgpu.frameworks import torch_peak\ntorch_peak.RING_ENTRIES = 12_000; take(50);"
+        "from nbgpu.frameworks.torch import peak\ntorch_peak.RING_ENTRIES = 12_000; take(50);"
     )
     notebook.run("""
         %%gpumem -v m
-        from nbgpu.frameworks.torch_peak import _RING
+        from nbgpu.frameworks.torch.peak import _RING
         for number in range(15_000):
             torch.empty(2**28 * (7 if number == 7777 else 1), device="cuda")
             if number % 1000 == 0:

@@ -8,10 +8,10 @@ from statistics import median
 import pytest
 
 import nbgpu
+from nbgpu.report.timing import history_html
 from nbgpu.timing.compare import Comparison, within_noise
 from nbgpu.timing.recent import LIMIT
 from nbgpu.timing.values import Line, Note, Timing
-from nbgpu.views.timing import history_html
 
 HOSTILE = "<img src=x onerror=alert(1)> $\\frac$ \x1b[31m 卷积"
 
@@ -47,7 +47,7 @@ def test_the_table_gives_speed_ups_against_the_first():
 
 
 def test_text_from_outside_stays_text():
-    from nbgpu.views import comparison_plot
+    from nbgpu.report import comparison_plot
 
     lines, notes = (Line(1, HOSTILE, 1, 1),), (Note("throttled", HOSTILE),)
     named = timing(1, name=HOSTILE, device=HOSTILE, lines=lines, notes=notes)
@@ -148,7 +148,7 @@ def test_records_are_flat_rows_with_the_same_columns():
 
 
 def test_the_plot_keeps_long_names_distinct_and_an_outlier_at_its_edge():
-    from nbgpu.views import comparison_plot
+    from nbgpu.report import comparison_plot
 
     names = [f"resnet50-channels-last-autocast-bf16-batch-size-{size}" for size in (64, 128)]
     pair = timing(1, 1, 1, 1, 900, name=names[0]), timing(*[2] * 5, name=names[1])

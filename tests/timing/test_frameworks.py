@@ -163,8 +163,9 @@ def test_ctrl_c_ends_a_wait_for_jax(kernel):
 # What TensorFlow and PyTorch on ROCm, MPS and XPU give: a wait that blocks in native code.
 BLOCKING = """
 from nbgpu.frameworks import register
-from nbgpu.frameworks.base import Framework, Waiter
-class Blocking(Framework):
+from nbgpu.frameworks.timing import Timed
+from nbgpu.frameworks.timing import Waiter
+class Blocking(Timed):
     name, seconds = "TensorFlow", 0
     def waiter(self):
         return Waiter(self.wait, blocks_interrupt=True)

@@ -6,7 +6,8 @@ import pytest
 
 import nbgpu
 from nbgpu import quiet
-from nbgpu.timing import repeat, stopwatch, wait
+from nbgpu.record import wait
+from nbgpu.timing import repeat, stopwatch
 
 
 class Clock:

@@ -293,7 +293,7 @@ class TestPyTorchOnTheCpu:
             ''', library)
             train, module = library["train"], "nbgpu.frameworks.profiler_limit"
             grown = mock.patch.multiple(module, SHORTEST_RUN_S=0.1, MOST_GROWTH=-2**40)
-            fewer = mock.patch("nbgpu.frameworks.torch_profiler.MOST_EVENTS", 1000)
+            fewer = mock.patch("nbgpu.frameworks.torch.profiler.MOST_EVENTS", 1000)
         """)
         run = "with grown, fewer:\n    %gputime --trace -v t how = train({})"
         assert "stopped" not in shell.run(run.format("model.bias, 0.1")).text  # with few events
@@ -308,8 +308,8 @@ class TestPyTorchOnTheCpu:
 # The stand-in has no CUPTI. This adds what it would: a kernel for each `add`, and the last fill.
 CUPTI = """
 import json
-from nbgpu.frameworks import torch_profiler
-torch_profiler._cupti_works, working = None, True
+from nbgpu.frameworks.torch import profiler
+profiler._cupti_works, working = None, True
 torch.profiler.supported_activities = lambda: {torch.profiler.ProfilerActivity.CUDA}
 export = torch.autograd.profiler.profile.export_chrome_trace
 
@@ -355,14 +355,14 @@ def test_a_trial_of_cupti_that_fails_leaves_no_profiler_running(cpu):
     cpu.run("""
         import torch
         from unittest import mock
-        from nbgpu.frameworks import torch_profiler
+        from nbgpu.frameworks.torch import profiler
         kinds = {torch.profiler.ProfilerActivity.CUDA}
         with (
             mock.patch.object(torch_profiler, "_cupti_works", None),
-            mock.patch.object(torch_profiler._Session, "_fill", side_effect=[None, MemoryError]),
+            mock.patch.object(profiler._Session, "_fill", side_effect=[None, MemoryError]),
             mock.patch("torch.profiler.supported_activities", lambda: kinds),
         ):
-            works = torch_profiler._sees_cuda(torch, 0)
+            works = profiler._sees_cuda(torch, 0)
     """)
     assert cpu.value("works, torch.autograd._profiler_enabled()") == (False, False)
 

@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from nbgpu.frameworks.base import CPU, Framework, PeakWatch, PoolStats, Storage, Waiter
+from nbgpu.frameworks.arrays import Searchable, Storage
+from nbgpu.frameworks.base import CPU
+from nbgpu.frameworks.pools import PeakWatch, Pooled, PoolStats
 from nbgpu.frameworks.recording import Recording
+from nbgpu.frameworks.timing import Timed, Waiter
 from nbgpu.kernels.cpu.array import CpuArray
 from nbgpu.kernels.cpu.device import CpuDevice
 
 
-class Adapter(Framework):
+class Adapter(Timed, Pooled, Searchable):
     name = "nbgpu.kernels"
 
     def __init__(self, device: CpuDevice) -> None:

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from nbgpu import log
-from nbgpu.frameworks.base import CPU, PeakWatch
+from nbgpu.frameworks.base import CPU
+from nbgpu.frameworks.pools import PeakWatch
 from nbgpu.hardware import host
 from nbgpu.kernels.cpu import runtime
 from nbgpu.kernels.errors import out_of_memory

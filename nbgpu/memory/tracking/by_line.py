@@ -14,7 +14,9 @@ from types import FrameType
 from typing import Any
 
 from nbgpu import frameworks, log
-from nbgpu.frameworks.base import CPU, Framework, PeakWatch, PoolStats
+from nbgpu.frameworks.base import CPU
+from nbgpu.frameworks.pools import PeakWatch, Pooled, PoolStats
+from nbgpu.frameworks.timing import Timed
 from nbgpu.hardware import host
 from nbgpu.lines import LineFollower, SourceLine
 from nbgpu.memory.tracking.ledger import Ledger
@@ -57,8 +59,8 @@ class LineProfile:
 
     def __init__(
         self,
-        watches: dict[Framework, PeakWatch],
-        watch: Callable[[Framework], None],
+        watches: dict[Pooled, PeakWatch],
+        watch: Callable[[Pooled], None],
         pools: Sequence[PoolStats],
         failures: dict[str, str],
     ) -> None:
@@ -66,7 +68,7 @@ class LineProfile:
         self.hits: Counter[SourceLine] = Counter()
         self.unseen_on_host: list[str] = []  # the libraries whose profiler was taken
         self._watches, self._watch = watches, watch
-        self._host: dict[Framework, PeakWatch] = {}
+        self._host: dict[Pooled, PeakWatch] = {}
         self._lock = threading.RLock()
         self._step, self._added_up = 0, time.monotonic()
         self._stacks: dict[int, tuple[SourceLine, ...]] = {0: ()}
@@ -74,7 +76,7 @@ class LineProfile:
             lambda: defaultdict(list)
         )
         self._pools = {(pool.framework, pool.device): pool for pool in pools}
-        self._adapters, self._failures = frameworks.loaded(), failures
+        self._adapters, self._failures = frameworks.loaded(Pooled), failures
         self._resident: int | None = None
         self._record = self._sampled = 0
         self._follower: LineFollower | None = None
@@ -91,7 +93,7 @@ class LineProfile:
         self.ledgers[PROCESS].open(PROCESS, self._resident)
         self.ledgers[PROCESS].exact = False
 
-    def _watch_host(self, adapters: Sequence[Framework]) -> None:
+    def _watch_host(self, adapters: Sequence[Pooled]) -> None:
         enter = self._stack.enter_context
         opened = frameworks.ask(adapters, lambda each: enter(each.watch_host()), self._failures)
         for adapter, watch in opened.items():
@@ -131,8 +133,8 @@ class LineProfile:
                     watch.exact = False
 
     def _end_step(self) -> None:
-        new: list[Framework] = []
-        if (loaded := frameworks.loaded()) != self._adapters:
+        new: list[Pooled] = []
+        if (loaded := frameworks.loaded(Pooled)) != self._adapters:
             new = [adapter for adapter in loaded if adapter not in self._adapters]
             self._adapters = loaded
         for adapter in loaded:
@@ -150,9 +152,9 @@ class LineProfile:
         if due and all(watch.can_collect() for watch in self._host.values()):
             self.add_up()
 
-    def _read(self, adapter: Framework, *, new: bool) -> None:
+    def _read(self, adapter: Pooled, *, new: bool) -> None:
         """Read a library that does not report its allocations, and see if it can from now on."""
-        if adapter.allocates_later and (waiter := adapter.waiter()):
+        if adapter.allocates_later and isinstance(adapter, Timed) and (waiter := adapter.waiter()):
             waiter.wait()
         for pool in adapter.pools():
             before = self._pools.get((adapter.name, pool.device))

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbgpu.frameworks.base import PeakWatch, PoolStats
+from nbgpu.frameworks.pools import PeakWatch, PoolStats
 
 
 class Levels(NamedTuple):

@@ -10,17 +10,19 @@ from typing import Any
 
 from nbgpu import frameworks, log, quiet
 from nbgpu.errors import DriverError, UsageError
-from nbgpu.frameworks.base import CPU, Framework, PeakWatch
+from nbgpu.frameworks.base import CPU
+from nbgpu.frameworks.pools import PeakWatch, Pooled
+from nbgpu.frameworks.timing import Timed
 from nbgpu.hardware import contexts, cuda
 from nbgpu.hardware.interruptible import on_helper_thread
 from nbgpu.lines import users_frame
-from nbgpu.memory.cuda_state import CudaState, read_cuda_state, read_pools
-from nbgpu.memory.history import HISTORY
-from nbgpu.memory.sources import HOST, Reading, Source, choose
 from nbgpu.memory.tracking.by_line import PROCESS, LineMemory, LineProfile, LiveMemory
 from nbgpu.memory.tracking.change import DeviceChange, FailedRequest, MemoryChange, failed_request
 from nbgpu.memory.tracking.peaks import Levels, combine, pool_levels, resident_record
-from nbgpu.memory.usage import DeviceMemory, discover_if_wanted, measure
+from nbgpu.monitor.cuda_state import CudaState, read_cuda_state, read_pools
+from nbgpu.monitor.history import HISTORY
+from nbgpu.monitor.sources import HOST, Reading, Source, choose
+from nbgpu.monitor.usage import DeviceMemory, discover_if_wanted, measure
 
 _POLL_S = 0.02
 _KEEP_UP_S = 0.01
@@ -83,15 +85,15 @@ class _Poller:
 def _wait_for_queued_work(failures: dict[str, str]) -> None:
     """Queued work may yet allocate, as JAX's does, or free. If it has failed, that is noted."""
 
-    def wait(adapter: Framework) -> None:
+    def wait(adapter: Timed) -> None:
         if waiter := adapter.waiter():
             on_helper_thread(waiter.wait) if waiter.blocks_interrupt else waiter.wait()
 
     def streams() -> list[int]:
-        current = frameworks.ask(frameworks.loaded(), lambda adapter: adapter.current_stream())
+        current = frameworks.ask(frameworks.loaded(Timed), lambda adapter: adapter.current_stream())
         return [stream for stream in current.values() if stream is not None]
 
-    frameworks.ask(frameworks.loaded(), wait, failures)
+    frameworks.ask(frameworks.loaded(Timed), wait, failures)
     with log.suppressed("waiting for the GPU", DriverError, contexts.CaptureOpenError):
         if driver := cuda.started():
             contexts.wait_for_all(driver, streams, [])
@@ -175,7 +177,7 @@ class MemoryTracker:
     def _start(self) -> None:
         self._result, self._profile = None, None
         self._failures: dict[str, str] = {}
-        self._watches: dict[Framework, PeakWatch] = {}
+        self._watches: dict[Pooled, PeakWatch] = {}
         if not self._passive:
             _wait_for_queued_work(self._failures)
         self._first = first = read_cuda_state()
@@ -183,7 +185,7 @@ class MemoryTracker:
         sources = choose(self._gpus, first)
         self._before = {device.uuid: device for device in measure(sources, first)}
         self._poller = _Poller(sources)
-        for adapter in () if self._passive else frameworks.loaded():
+        for adapter in () if self._passive else frameworks.loaded(Pooled):
             self._watch(adapter)
         if self._by_line:
             self._profile = LineProfile(self._watches, self._watch, first.pools, self._failures)
@@ -200,7 +202,7 @@ class MemoryTracker:
             where = users_frame() if self._namespace is None else self._namespace
             self._following.enter_context(self._profile.follow(where))
 
-    def _watch(self, adapter: Framework) -> None:
+    def _watch(self, adapter: Pooled) -> None:
         try:
             if watch := self._watching.enter_context(adapter.watch_peak()):
                 self._watches[adapter] = watch

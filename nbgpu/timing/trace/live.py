@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from nbgpu import frameworks, log
-from nbgpu.frameworks.base import Framework
 from nbgpu.frameworks.recording import KERNEL, Recording
+from nbgpu.frameworks.timing import Timed
 from nbgpu.lines import LineFollower, SourceLine
+from nbgpu.record.wait import BEFORE, DURING, Waited, wait
 from nbgpu.timing.notes import Evidence
 from nbgpu.timing.trace.analysis import analyse
 from nbgpu.timing.trace.events import NO_LINE, Context, LineLog, combine
 from nbgpu.timing.trace.values import Trace
-from nbgpu.timing.wait import BEFORE, DURING, Waited, wait
 from nbgpu.units import format_duration as duration
 
 MOST_LINE_RUNS = 400_000  # that are kept apart; totals by line are exact for any number
@@ -56,17 +56,19 @@ class Tracer:
 
     def __init__(self, stack: ExitStack, where: dict[str, Any] | FrameType) -> None:
         self._remarks: list[str] = []
-        self._recorders: dict[Framework, tuple[Recording, ExitStack]] = {}
-        for adapter in frameworks.loaded():
+        self._recorders: dict[Timed, tuple[Recording, ExitStack]] = {}
+        for adapter in frameworks.loaded(Timed):
             # CUPTI serves one profiler, and that one sees the kernels of every library.
-            if not (self._sees_cuda() and adapter in frameworks.libraries()):
+            if not (self._sees_cuda() and hasattr(adapter, "module")):
                 self._record(adapter, stack.enter_context(ExitStack()))
         self._seen = [each for each, (found, _) in self._recorders.items() if found.device]
-        self._seen += frameworks.libraries() if self._sees_cuda() else []
+        self._seen += (
+            [e for e in frameworks.libraries() if isinstance(e, Timed)] if self._sees_cuda() else []
+        )
         self._skips_cuda = self._sees_cuda()
 
         self._waits = Recording("a wait after each line")
-        self._idle_wait, self._uses = math.inf, dict[Framework, int]()
+        self._idle_wait, self._uses = math.inf, dict[Timed, int]()
         self._look_for_unseen(BEFORE)
 
         self._entries: dict[tuple[SourceLine, tuple[SourceLine, ...]], int] = {}  # with its callers
@@ -79,14 +81,14 @@ class Tracer:
     def _sees_cuda(self) -> bool:
         return any(recording.sees_cuda for recording, _ in self._recorders.values())
 
-    def _record(self, adapter: Framework, stack: ExitStack) -> None:
+    def _record(self, adapter: Timed, stack: ExitStack) -> None:
         try:
             if recording := stack.enter_context(adapter.record()):
                 self._recorders[adapter] = recording, stack
         except Exception as error:
             self._failed(adapter, error)
 
-    def _failed(self, adapter: Framework, error: Exception) -> None:
+    def _failed(self, adapter: Timed, error: Exception) -> None:
         log.debug("%s could not record", adapter.name)
         self._remarks.append(f"{adapter.name} could not record ({type(error).__name__}: {error}).")
 

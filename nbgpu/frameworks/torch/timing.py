@@ -1,0 +1,48 @@
+"""Waiting for PyTorch, also on the accelerators that the CUDA driver cannot see."""
+
+import sys
+from contextlib import AbstractContextManager
+from functools import partial
+
+from nbgpu.frameworks.recording import Recording
+from nbgpu.frameworks.timing import Timed, Waiter
+
+
+class TorchTiming(Timed):
+    def record(self) -> AbstractContextManager[Recording | None]:
+        from nbgpu.frameworks.torch import profiler
+
+        return profiler.record(self.library)
+
+    def compilations(self) -> int:
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        return int(dynamo.counters.get("stats", {}).get("unique_graphs", 0)) if dynamo else 0
+
+    def waiter(self) -> Waiter | None:
+        torch = self.library
+        # ROCm uses the torch.cuda names.
+        backends = [torch.cuda if torch.version.hip else None, getattr(torch, "xpu", None)]
+        waits = [
+            partial(backend.synchronize, index)
+            for backend in backends
+            if hasattr(backend, "memory_reserved") and backend and backend.is_initialized()
+            for index in range(backend.device_count())
+            if backend.memory_reserved(index)  # waiting on an unused device would start it
+        ]
+        if torch.backends.mps.is_built() and torch.backends.mps.is_available():
+            waits.append(torch.mps.synchronize)
+
+        def wait_for_all() -> None:
+            for wait in waits:
+                wait()
+
+        return Waiter(wait_for_all, blocks_interrupt=True) if waits else None
+
+    def current_stream(self) -> int | None:
+        cuda, native = self.library.cuda, self.library._C
+        if not cuda.is_initialized():
+            return None
+        # The public query would double the cost of a wait. This is the one that Triton uses.
+        if hasattr(native, "_cuda_getCurrentRawStream"):
+            return int(native._cuda_getCurrentRawStream(native._cuda_getDevice()))
+        return int(cuda.current_stream().cuda_stream)

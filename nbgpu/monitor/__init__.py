@@ -1,0 +1,1 @@
+"""Readings of the devices, now and over time."""

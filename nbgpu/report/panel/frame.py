@@ -1,0 +1,105 @@
+"""Everything that one drawing of the panel shows."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nbgpu.monitor.history import History, Track
+from nbgpu.monitor.sampler import Sampled, Snapshot
+from nbgpu.monitor.usage import DeviceMemory
+from nbgpu.report.timeline import Mark, Segment, Window, clock, marks, scale, segments
+from nbgpu.units import MIB, UNKNOWN, format_size
+
+_AUTO_S = (30, 60, 120, 300, 600)
+
+
+class Part(NamedTuple):
+    style: str
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Frame:
+    snapshot: Snapshot
+    window: Window
+    tracks: dict[str, Track]  # by UUID
+    segments: dict[str, list[Segment]]  # by UUID
+    marks: list[Mark]
+
+    @property
+    def compact(self) -> bool:
+        return len(self.snapshot.devices) > 2
+
+    def top(self, uuid: str, total: int) -> int:
+        """Return the size at the top of a device's chart.
+
+        Among many GPUs, one that this kernel does not use keeps its whole scale. Fitted, a nearly
+        empty one would look as full as its neighbours.
+        """
+        found = self.segments[uuid]
+        if self.compact and all(segment.own == 0 for segment in found):
+            return total
+        return scale(found, total)
+
+
+def compose(snapshot: Snapshot, history: History, seconds: float | None) -> Frame:
+    """With no length given, the window grows with the history, up to ten minutes."""
+    if seconds is None:
+        age = snapshot.time - history.began
+        seconds = next((length for length in _AUTO_S if age <= length), _AUTO_S[-1])
+    many = len(snapshot.devices) > 2
+    window = Window.ending(snapshot.time, seconds, 120 if many else 240)
+    recorded, empty = history.tracks(window.start), Track("", None, [], [])
+    tracks = {d.memory.uuid: recorded.get(d.memory.uuid, empty) for d in snapshot.devices}
+    found = {uuid: segments(track, window) for uuid, track in tracks.items()}
+    cells = marks(history.cells(window.start), window, 20 if many else 40)
+    return Frame(snapshot, window, tracks, found, cells)
+
+
+def figures(snapshot: Snapshot) -> list[object]:
+    """Return a value that differs between two snapshots if they would read differently.
+
+    Load counts in steps of ten points, as it never holds still. An idle GPU's 0 is its own step.
+    """
+    found: list[object] = [snapshot.cell_running, snapshot.note]
+    for device in snapshot.devices:
+        memory = device.memory
+        sizes = memory.used, memory.own, memory.in_use, memory.cached
+        load = device.load and math.ceil(device.load / 10)
+        found += [memory.uuid, memory.error, device.stale, device.bound, load]
+        found += [size and format_size(size // MIB * MIB) for size in sizes]
+    return found
+
+
+def scale_label(top: int, total: int) -> str:
+    if top < total:
+        return f"{format_size(top)} (total {format_size(total)} ↑)"
+    return f"{format_size(total)} total"
+
+
+def load_label(device: Sampled) -> str:
+    return f"load {UNKNOWN if device.load is None else f'{device.load}%'}"
+
+
+def parts(device: DeviceMemory) -> list[Part]:
+    """Split what is used, as far as it is known."""
+    used, own, pooled = device.used or 0, device.own, device.in_use is not None
+    pools = [Part("own", "in use", device.in_use or 0)]
+    if device.cached is not None:
+        pools.append(Part("cached", "cached", device.cached))
+    in_pools = sum(part.size for part in pools)
+    if own is None:
+        if pooled:
+            return [*pools, Part("unknown", "others and overhead", max(0, used - in_pools))]
+        return [Part("unknown", "used, by whom is unknown", used)]
+    mine = [Part("own", "this kernel", own)]
+    if pooled:
+        mine = [*pools, Part("rest", "rest of this kernel", max(0, own - in_pools))]
+    return [*mine, Part("others", "others", device.others or 0)]
+
+
+def warning(device: Sampled) -> str:
+    if device.time is None:
+        return f"no reading: {device.memory.error}"
+    return f"stale, last read at {clock(device.time)}" if device.stale else ""

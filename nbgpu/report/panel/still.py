@@ -1,0 +1,153 @@
+"""The picture that a saved notebook keeps, since a widget dies with its kernel."""
+
+import base64
+import html
+import textwrap
+from typing import NamedTuple
+
+from nbgpu.monitor.sampler import Sampled
+from nbgpu.monitor.usage import MemoryUsage
+from nbgpu.report.markup import BLUE, GREEN, plain
+from nbgpu.report.memory import subtitle, title
+from nbgpu.report.panel.frame import Frame, load_label, parts, scale_label, warning
+from nbgpu.report.timeline import date_and_clock, gaps, layers, outlines, span
+from nbgpu.units import format_size
+
+_WIDTH, _MARGIN = 760, 14
+_PAINTS = {
+    "own": (BLUE, 0.6),
+    "others": ("#8a8a8a", 0.3),
+    "unknown": ("#cc79a7", 0.35),
+    "load": (GREEN, 0.3),
+}
+_INK, _MUTED = "#222", "#666"
+_SMALL, _LINE, _LETTER = 'font-size="10"', 13, 5.8  # small type, and its sizes in pixels
+_HATCH = (
+    '<pattern id="gap" width="6" height="6" patternUnits="userSpaceOnUse">'
+    '<path d="M0 0L6 6M6 0L0 6" stroke="#ddd" stroke-width=".7"/></pattern>'
+)
+
+
+def _text(x: float, y: float, words: str, style: str = "") -> str:
+    return f'<text x="{x:g}" y="{y:g}" {style}>{html.escape(plain(words))}</text>'
+
+
+def _chart(drawn: dict[str, tuple[str, str]], frame: Frame, box: tuple[float, int, int]) -> str:
+    width, y, height = box
+    paths = [f'<path fill="#f4f5f7" d="M0 0H{frame.window.columns}V200H0"/>']
+    bands = "".join(f"M{mark.left} 0H{mark.right}V200H{mark.left}" for mark in frame.marks)
+    paths.append(f'<path fill="#e7e9ed" d="{bands}"/>')
+    for name, (area, edge) in drawn.items():
+        colour, opacity = _PAINTS[name]
+        paths.append(
+            f'<path fill="{colour}" fill-opacity="{opacity}" d="{area}"/>'
+            f'<path fill="none" stroke="{colour}" vector-effect="non-scaling-stroke" d="{edge}"/>'
+        )
+    stretch = f"scale({width / frame.window.columns:g} {height / 200:g})"
+    return f'<g transform="translate(0 {y}) {stretch}">{"".join(paths)}</g>'
+
+
+def _wrap(items: list[str], width: float) -> list[str]:
+    """Join items into lines that fit, breaking inside an item only if it is too long alone."""
+    room, lines = int(width / _LETTER), list[str]()
+    for item in items:
+        if lines and len(joined := f"{lines[-1]} · {item}") <= room:
+            lines[-1] = joined
+        else:
+            lines += textwrap.wrap(item, room)
+    return lines
+
+
+def _card(device: Sampled, frame: Frame, width: float) -> tuple[str, int]:
+    """Return one device's drawing, and its height."""
+    memory, y = device.memory, 20
+    heading = plain(f"{title(memory.label)} · {subtitle(memory)}".rstrip("· "), int(width / 11))
+    drawn = _text(0, 12, heading, f'fill="{_INK}" font-weight="600"')
+    keys = [warning(device)]
+    if total := memory.total:
+        found = frame.segments[memory.uuid]
+        top, column = frame.top(memory.uuid, total), width / frame.window.columns
+        upper, lower = (56, 16) if frame.compact else (130, 34)
+        height = upper + 4 + lower
+        figure = f"{format_size(memory.used)} of {format_size(total)}"
+        drawn += _text(width, 12, figure, f'fill="{_INK}" text-anchor="end"')
+        drawn += _chart(layers(found, top), frame, (width, y, upper))
+        drawn += _chart(
+            {"load": outlines(found, "load", 100)}, frame, (width, y + upper + 4, lower)
+        )
+        for left, right in gaps(found, frame.window):
+            place = f'x="{left * column:g}" y="{y}" width="{(right - left) * column:g}"'
+            drawn += f'<rect {place} height="{height}" fill="url(#gap)"/>'
+        drawn += _text(3, y + 11, scale_label(top, total), _SMALL)
+        drawn += _text(3, y + upper + 15, load_label(device), _SMALL)
+        y += height
+        keys += [f"{part.name} {format_size(part.size)}" for part in parts(memory) if part.size]
+        keys.append(f"free {format_size(memory.free)}")
+    for line in _wrap(keys, width):
+        y += _LINE
+        drawn += _text(0, y, line, _SMALL)
+    return drawn, y
+
+
+def picture(frame: Frame) -> str:
+    """Return a whole SVG document, on white so that it suits any theme."""
+    across = 2 if frame.compact else 1
+    width = (_WIDTH - _MARGIN) / across - _MARGIN
+    cards = [_card(device, frame, width) for device in frame.snapshot.devices]
+    body, y = "", _MARGIN
+    for first in range(0, len(cards), across):
+        row = cards[first : first + across]
+        for index, (card, _) in enumerate(row):
+            x = _MARGIN + index * (width + _MARGIN)
+            body += f'<g transform="translate({x:g} {y})">{card}</g>'
+        y += max(height for _, height in row) + _MARGIN
+    caption = (
+        f"Not live: the {span(frame.window.seconds)} up to {date_and_clock(frame.snapshot.time)}. "
+        "Run %gpumem for the live panel."
+    )
+    bottom = y + 22
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom}" '
+        f'viewBox="0 0 {_WIDTH} {bottom}" font-family="sans-serif" font-size="12" fill="{_MUTED}">'
+        f'{_HATCH}<rect width="100%" height="100%" rx="8" fill="#fff" stroke="#ddd"/>{body}'
+        + _text(_MARGIN, bottom - 12, caption, f'{_SMALL} fill="{_INK}"')
+        + "</svg>"
+    )
+
+
+class Place(NamedTuple):
+    """One output that holds a panel's picture. A page can update only outputs that it has made."""
+
+    panel: str  # the CSS class of all that panel's pictures
+    number: int = 0  # a picture hides those with lower numbers
+    detached: bool = False  # under some later cell, and not under the panel
+
+
+def _style(place: Place) -> str:
+    panel = place.panel
+    # JupyterLab's "model not found" is all that remains of the widget above.
+    hidden = [f".jp-OutputArea-child:has(+ * .{panel}) > .jupyter-widgets:not(:has(*))"]
+    rules = ""
+    if place.detached:  # it goes when the panel's own output is cleared
+        hidden.append(f"body:not(:has(.{panel}:not(.ng-detached))) .{panel}")
+    if place.number:
+        older = f":is({','.join(f'.{panel}-{number}' for number in range(place.number))})"
+        hidden.append(f"{older} img")
+        note = "The panel's latest picture is under another cell."
+        rules = f'{older}:not(.ng-detached)::after{{content:"{note}";opacity:.7}}'
+    return f"<style>{','.join(hidden)}{{display:none}}{rules}</style>"
+
+
+def bundle(frame: Frame, place: Place) -> dict[str, str]:
+    """Return it as an <img>, which notebooks show even when they do not trust their outputs."""
+    data = base64.b64encode(picture(frame).encode()).decode()
+    snapshot = frame.snapshot
+    usage = MemoryUsage(tuple(device.memory for device in snapshot.devices), note=snapshot.note)
+    image = f'<img alt="Memory over time" src="data:image/svg+xml;base64,{data}">'
+    classes = (
+        f"{place.panel} {place.panel}-{place.number}{' ng-detached' if place.detached else ''}"
+    )
+    return {
+        "text/html": f'<div class="{classes}">{image}{_style(place)}</div>',
+        "text/plain": f"{usage}\nRead at {date_and_clock(snapshot.time)}.",
+    }

@@ -1,0 +1,155 @@
+"""The Devices, Variables and Timings tabs."""
+
+import sys
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import ipywidgets as widgets
+
+from nbgpu import binding, log
+from nbgpu.errors import NbgpuError
+from nbgpu.hardware import claim
+from nbgpu.holders import FreedMemory, MemoryHolders
+from nbgpu.monitor.sampler import BackgroundJob
+from nbgpu.report.devices import short_name, table_html
+from nbgpu.report.holders import holders_html
+from nbgpu.report.markup import block, muted, plain, prose
+from nbgpu.report.timeline import clock, date_and_clock
+
+Act = Callable[[Callable[[], None]], None]  # runs an action, once no cell is running
+
+_SURVEY_S = 4.0
+_SURVEY_TIMEOUT_S = 0.2
+_BETWEEN_CELLS = "Variables are searched between cells, while this tab is open."
+_BEST = ("Best free GPU", "auto")
+
+
+def styled(widget: Any, css_class: str) -> Any:
+    widget.add_class(css_class)
+    return widget
+
+
+def _sentences(text: object) -> str:
+    return block(*map(prose, str(text).splitlines()))
+
+
+def attempt(action: Callable[[], str]) -> str:
+    """Return the action's HTML or its error's, since what a callback raises shows in no cell."""
+    try:
+        return action()
+    except Exception as error:
+        log.debug("a part of the panel failed")
+        text = str(error) if isinstance(error, NbgpuError) else f"{type(error).__name__}: {error}"
+        return f'<div class="ng-warning">{_sentences(text)}</div>'
+
+
+def _dated(table: str, remark: str = "") -> str:
+    return f'{table}<div class="ng-date">Read at {date_and_clock(time.time())}. {remark}</div>'
+
+
+def _button(label: str, tooltip: str, act: Act, action: Callable[[], object], message: Any) -> Any:
+    """Return a button that stays down, and says "queued", until its action has run.
+
+    A busy kernel does not hear a click. A toggle button changes in the page without its help.
+    """
+    button = styled(widgets.ToggleButton(description=label, tooltip=tooltip), "ng-action")
+
+    def run() -> None:
+        outcome = attempt(lambda: _sentences(action()))
+        message.value = f'{outcome}<span class="ng-date">{label}, at {clock(time.time())}</span>'
+        button.value = False
+
+    button.observe(lambda change: act(run) if change["new"] else None, "value")
+    return button
+
+
+def _release() -> str:
+    if claim.bound() is None:
+        return "This kernel is not bound."
+    binding.release()
+    return "Released. If CUDA has started, it keeps its devices until the kernel restarts."
+
+
+class DevicesTab:
+    """`contexts` gives the GPUs on which this process has a context, without asking CUDA."""
+
+    def __init__(
+        self, act: Act, bind: Callable[[str], object], contexts: Callable[[], Collection[str]]
+    ) -> None:
+        self._contexts = contexts
+        self._table = styled(widgets.HTML(), "ng-table")
+        self.message = message = styled(widgets.HTML(), "ng-message")
+        self._choice = widgets.Dropdown(options=[_BEST])
+        buttons = [
+            _button("Bind", "Run %gpu on it", act, lambda: bind(self._choice.value), message),
+            _button("Release", "Run %gpu release", act, _release, message),
+        ]
+        controls = styled(widgets.HBox([self._choice, *buttons]), "ng-controls")
+        self.widget = widgets.VBox([self._table, controls, message])
+
+        self._html: str = block(muted("Asking the driver…"))
+        self._options = [_BEST]
+        self._asked_at, self._bound = -_SURVEY_S, claim.bound()
+        self._job = BackgroundJob("survey", self._survey)
+        self._job.request()
+
+    def _survey(self) -> None:
+        def read() -> str:
+            survey = binding.survey(contexts=self._contexts())
+            usable = [device for device in survey.devices if not device.unusable]
+            named = [(plain(f"GPU {d.label} · {short_name(d)}"), d.label) for d in usable]
+            self._options = [_BEST, *named, ("CPU", "cpu")]
+            return _dated(table_html(survey))
+
+        self._html = attempt(read)
+
+    def refresh(self, *, visible: bool, urgent: bool) -> None:
+        """Survey the GPUs if the tab may be visible: now if `urgent`, or else every few seconds."""
+        due = urgent or time.monotonic() - self._asked_at > _SURVEY_S
+        if (visible and due) or self._bound != claim.bound():
+            self._asked_at, self._bound = time.monotonic(), claim.bound()
+            self._job.request()
+            self._job.wait(_SURVEY_TIMEOUT_S)
+        self._table.value = self._html
+        if list(self._choice.options) != (options := self._options):
+            chosen, self._choice.options = self._choice.value, options
+            self._choice.value = chosen if any(chosen == value for _, value in options) else "auto"
+
+    def stop(self) -> None:
+        self._job.stop()
+
+
+class VariablesTab:
+    def __init__(
+        self, act: Act, holders: Callable[[], MemoryHolders], free: Callable[[], FreedMemory]
+    ) -> None:
+        self._holders = holders
+        self._table = styled(widgets.HTML(block(muted(_BETWEEN_CELLS))), "ng-table")
+        self.message = message = styled(widgets.HTML(), "ng-message")
+        tooltip = (
+            "Run %gpumem free: drop the last traceback, the output cache and the pools' caches"
+        )
+        button = _button("Free", tooltip, act, free, message)
+        aside = widgets.HTML(muted("Never touches a variable."))
+        controls = styled(widgets.HBox([button, aside]), "ng-controls")
+        self.widget = widgets.VBox([self._table, controls, message])
+
+    def refresh(self) -> None:
+        """Search the variables. Call this between cells."""
+        self._table.value = attempt(lambda: _dated(holders_html(self._holders()), _BETWEEN_CELLS))
+
+
+class TimingsTab:
+    def __init__(self) -> None:
+        empty = block(muted(prose("Results of `%%gputime` will show here.")))
+        self.widget = styled(widgets.HTML(empty), "ng-table")
+        self._latest: object = None
+
+    def refresh(self) -> None:
+        timing = sys.modules.get("nbgpu.timing")
+        if timing and (timings := timing.history()) and timings[-1] is not self._latest:
+            from nbgpu.report.timing import history_html
+
+            self._latest = timings[-1]
+            self.widget.value = attempt(lambda: history_html(timings))
