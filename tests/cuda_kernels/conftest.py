@@ -11,7 +11,7 @@ import mmap
 
 import numpy as np
 import pytest
-from kernels.nvrtc import compile_for_gpu
+from cuda_kernels.nvrtc import compile_for_gpu
 
 from nbgpu.kernels import selection, tuning
 from nbgpu.kernels.cpu import compiler

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from kernels.course import LESSONS, SOURCE
+from cuda_kernels.course import LESSONS, SOURCE
 
 from nbgpu import kernels
 from nbgpu.errors import DeviceError, UsageError

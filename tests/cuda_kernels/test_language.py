@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from kernels.course import LESSONS, SOURCE
+from cuda_kernels.course import LESSONS, SOURCE
 
 from nbgpu import kernels
 from nbgpu.errors import DeviceError, NbgpuWarning, UsageError
@@ -261,7 +261,7 @@ def test_the_call_reaches_a_gpu(script, machine):
     script(
         """
         import cupy, pytest, standin, torch
-        from kernels.course import LESSONS, SOURCE
+        from cuda_kernels.course import LESSONS, SOURCE
         from nbgpu import kernels
 
         source = SOURCE.replace("__global__", 'extern "C" __global__')  # so CuPy compiles it once

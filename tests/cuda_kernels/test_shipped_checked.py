@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels.every_kernel import CPU_ONLY, launch_all
+from cuda_kernels.every_kernel import CPU_ONLY, launch_all
 
 from nbgpu import kernels
 from nbgpu.kernels import checker, plan, program

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from kernels.every_kernel import CPU_ONLY, launch_all
+from cuda_kernels.every_kernel import CPU_ONLY, launch_all
 
 from nbgpu.kernels import gpu, program
 
@@ -42,7 +42,7 @@ def test_every_kernel_launches_through_cupy(script, machine):
     output = script(
         """
         import cupy, standin
-        from kernels.every_kernel import launch_all
+        from cuda_kernels.every_kernel import launch_all
         from nbgpu import frameworks, kernels
 
         y = launch_all(with_blas=False)  # the stand-in has no cuBLAS
