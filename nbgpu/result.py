@@ -1,25 +1,32 @@
 """The base of every value that has a text and an HTML form."""
 
+from collections.abc import Iterable
 from functools import singledispatch
 from importlib import import_module
 from typing import Any, ClassVar
 
 
 @singledispatch
+def layout(value: object) -> Iterable[Any]:
+    """Return the blocks, of `report.blocks`, that show a value."""
+    raise NotImplementedError(f"no view lays out {type(value).__name__}")
+
+
+@singledispatch
 def as_text(value: object) -> str:
-    raise NotImplementedError(f"no view registered a text form of {type(value).__name__}")
+    return str(import_module("nbgpu.report.text").render(layout(value)))
 
 
 @singledispatch
 def as_html(value: object) -> str:
-    raise NotImplementedError(f"no view registered an HTML form of {type(value).__name__}")
+    return str(import_module("nbgpu.report.html").render(layout(value)))
 
 
 class Result:
     """Subclasses are frozen dataclasses that name the view module which draws them.
 
-    That module registers with `as_text` and `as_html`. It is imported at first display, so
-    the jobs stay free of presentation code.
+    That module registers with `layout`. It is imported at first display, so the jobs stay
+    free of presentation code.
     """
 
     _view: ClassVar[str]

@@ -1,4 +1,4 @@
-"""Counts, sizes and durations, as people type and read them."""
+"""Counts, sizes, durations and names, as people type and read them."""
 
 import math
 import operator
@@ -92,3 +92,20 @@ def format_duration(seconds: float | None) -> str:
         if abs(seconds) >= scale * 0.9995:
             return f"{seconds / scale:.3g} {unit}"
     return "0 s"
+
+
+def plain(text: object, width: int | None = None) -> str:
+    """Return one line with no control characters, which a terminal would obey."""
+    line = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in str(text))
+    return line if width is None or len(line) <= width else line[: width - 1] + "…"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def quoted(code: object, width: int | None = None) -> str:
+    """Put code in backticks for a sentence, in more of them if it has backticks itself."""
+    line = plain(code, width)
+    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
+    return f"`{line}`" if fence == "`" else f"{fence} {line} {fence}"

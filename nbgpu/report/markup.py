@@ -3,6 +3,9 @@
 import html
 from collections.abc import Collection, Iterable, Sequence
 
+from nbgpu.units import plain as plain
+from nbgpu.units import plural as plural
+
 # Okabe and Ito's palette, which keeps its contrasts without colour vision and on either theme.
 BLUE, SKY, ORANGE, GREEN, RED = "#0072b2", "#56b4e9", "#e69f00", "#009e73", "#d55e00"
 GREY, FAINT = "#8a8a8a", "rgba(128,128,128,.22)"
@@ -11,16 +14,6 @@ MUTED = "opacity:.7"
 
 class Html(str):
     """Markup that is safe already, so `escape` leaves it alone."""
-
-
-def plain(text: object, width: int | None = None) -> str:
-    """Return one line with no control characters, which a terminal would obey."""
-    line = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in str(text))
-    return line if width is None or len(line) <= width else line[: width - 1] + "…"
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def escape(text: object) -> Html:
