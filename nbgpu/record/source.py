@@ -1,0 +1,76 @@
+"""Lines of source code, as people read them."""
+
+import ast
+import linecache
+import os
+from typing import Any, NamedTuple
+
+from nbgpu import log
+
+_ESCAPES = {"run_line_magic": "%", "run_cell_magic": "%%", "system": "!"}
+
+
+class Line(NamedTuple):
+    """A statement, or the header of a compound one. One that spans lines counts as its first."""
+
+    file: str
+    number: int
+    source: str  # on one line
+    function: str = ""  # its name, or "" at the top level
+    in_cell: bool = True  # of a notebook, whose file's name means nothing to its author
+
+    @property
+    def where(self) -> str:
+        """As "line 3" or "dataset.py:31"."""
+        return f"{'line ' if self.in_cell else os.path.basename(self.file) + ':'}{self.number}"
+
+
+def _first_line(node: Any) -> int:
+    return int(min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))))
+
+
+def _as_typed(node: ast.AST) -> str | None:
+    """Return the magic or shell command that IPython turned into this statement, if it did."""
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), given)):
+            words = [str(each.value) for each in given[:2] if isinstance(each, ast.Constant)]
+            if method in _ESCAPES and words and len(words) == len(given[:2]):
+                return _ESCAPES[method] + " ".join(words).strip()
+    return None
+
+
+class SourceFile(dict[int, Line]):
+    """The statement that each line of a file belongs to."""
+
+    def __init__(self, file: str, *, parse: bool = True) -> None:
+        linecache.checkcache(file)  # it may have been edited and imported again
+        self._file, self.text = file, linecache.getlines(file)
+        # IPython gives its cells to linecache with no time of change.
+        self._in_cell = file.startswith("<") or linecache.cache.get(file, ())[1:2] == (None,)
+        self.loops: dict[str, set[int]] = {}  # the statements in each function's loops
+        with log.suppressed(f"parsing {file}", SyntaxError, ValueError, RecursionError):
+            if parse:
+                self._visit(ast.parse("".join(self.text)), "", in_loop=False)
+
+    def __missing__(self, number: int) -> Line:
+        source = self.text[number - 1].strip() if 0 < number <= len(self.text) else ""
+        return self.setdefault(number, Line(self._file, number, source, "", self._in_cell))
+
+    def _visit(self, node: ast.AST, function: str, *, in_loop: bool) -> None:
+        in_loop |= isinstance(node, ast.For | ast.While)
+        if isinstance(node, ast.stmt | ast.ExceptHandler):
+            first, last = _first_line(node), node.end_lineno or node.lineno
+            cases = [case.pattern for case in vars(node).get("cases", ())]
+            if body := getattr(node, "body", None) or cases:
+                last = max(node.lineno, _first_line(body[0]) - 1)
+            parts = (part.strip() for part in self.text[first - 1 : last])
+            source = " ".join(part for part in parts if part and not part.startswith("#"))
+            line = Line(self._file, first, _as_typed(node) or source, function, self._in_cell)
+            self.update(dict.fromkeys(range(first, last + 1), line))
+            if in_loop:
+                self.loops.setdefault(function, set()).add(first)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            function, in_loop = node.name, False
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, ast.expr):
+                self._visit(child, function, in_loop=in_loop)

@@ -1,0 +1,130 @@
+"""Reads a thread's stack as plain facts: the user's own lines, and what the libraries are doing.
+
+The user's code is whatever has source outside the standard library and the installed packages.
+"""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Collection, Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from nbgpu.frameworks import LIBRARIES, landmarks
+from nbgpu.frameworks.landmarks import BACKWARD, DATA, FORWARD, OTHER, PHASES, Loader
+from nbgpu.record.source import Line, SourceFile
+
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = {"site-packages", "dist-packages"}
+# What these do is better told by the line that called them.
+_PLUMBING = {"nbgpu", "numpy", *LIBRARIES, *sys.stdlib_module_names}
+_MOST_LINES = 32  # in a place; only recursion goes deeper
+
+
+class Place(NamedTuple):
+    """Where a thread is."""
+
+    lines: tuple[Line, ...] = ()  # the user's own, outermost first
+    library: Line | None = None  # the innermost line of an installed package below them
+    phase: str = OTHER
+    activity: str = ""  # one of those in `landmarks`
+    loader: Loader | None = None
+    layers: tuple[str, ...] = ()  # the modules being called, outermost first; never sampled
+
+    @property
+    def blamed(self) -> Line | None:
+        return self.library or (self.lines[-1] if self.lines else None)
+
+    def at(self, line: Line) -> "Place":
+        """Return the place of one of the user's lines that this one has called."""
+        callers = tuple(each for each in self.lines[:_MOST_LINES] if each is not line)
+        return Place((*callers, line), None, *self[2:])
+
+    def inside(self, mark: str, frame: FrameType) -> "Place":
+        """Return the place inside a landmark that this one has called."""
+        if mark == landmarks.BATCH:
+            loader, restarting = landmarks.loader_of(frame)
+            activity = self.activity or (landmarks.WORKERS if restarting else "")
+            return self.inside(DATA, frame)._replace(loader=loader, activity=activity)
+        mark = FORWARD if mark == landmarks.MODULE else mark
+        if mark in PHASES:
+            # A loader's transforms and a checkpoint's second pass call modules too.
+            stays = self.phase in (DATA, BACKWARD) or self.activity == landmarks.EVALUATION
+            return self if stays else self._replace(phase=mark)
+        if mark == landmarks.PROFILER or self.activity not in ("", landmarks.COMPILED):
+            return self
+        return self._replace(activity=mark)
+
+
+class Code(NamedTuple):
+    """What is known of a function."""
+
+    code: CodeType  # which keeps its id from being used again
+    package: str
+    own: SourceFile | None  # if it is the user's
+    mark: str | None
+
+
+def users_frame() -> FrameType:
+    """Return the frame that called into nbgpu, such as the one with a `with` statement."""
+    frame = sys._getframe(1)
+    own = ("nbgpu", "contextlib")
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in own:
+        frame = frame.f_back
+    return frame
+
+
+def frames(frame: FrameType | None, base: FrameType | None = None) -> Iterator[FrameType]:
+    """Yield a stack from its base, or from its very bottom, up to the given frame."""
+    found = []
+    while frame is not None:
+        found.append(frame)
+        frame = None if frame is base else frame.f_back
+    return reversed(found)
+
+
+class Reader:
+    """`follow` names the packages, or the files, that count as the user's although installed."""
+
+    def __init__(self, follow: Collection[str] = ()) -> None:
+        self.follow = set(follow)
+        self.codes: dict[int, Code] = {}  # by id, as equal code can come from different cells
+        self._files: dict[str, SourceFile] = {}
+
+    def _is_own(self, file: str, module: str) -> bool:
+        if file in self.follow or any(f"{module}.".startswith(f"{each}.") for each in self.follow):
+            return True
+        installed = file.startswith(_STANDARD) or _INSTALLED.intersection(file.split(os.sep))
+        return not installed and module.partition(".")[0] not in ("nbgpu", *LIBRARIES)
+
+    def _source(self, file: str, *, parse: bool) -> SourceFile:
+        if file not in self._files:
+            self._files[file] = SourceFile(file, parse=parse)
+        return self._files[file]
+
+    def code(self, frame: FrameType) -> Code:
+        code = frame.f_code
+        if (known := self.codes.get(id(code))) is None:
+            file, module = code.co_filename, str(frame.f_globals.get("__name__"))
+            own = self._source(file, parse=True) if self._is_own(file, module) else None
+            if own is not None and not own.text and file not in self.follow:
+                own = None  # generated code, such as a dataclass's __init__
+            mark = landmarks.mark_of(module, code)
+            known = self.codes[id(code)] = Code(code, module.partition(".")[0], own, mark)
+        return known
+
+    def place(self, frame: FrameType | None, base: FrameType | None = None) -> Place:
+        """Read a stack, which may be another thread's, as from `sys._current_frames`."""
+        place, library = Place(), None
+        for each in frames(frame, base):
+            _, package, own, mark = self.codes.get(id(each.f_code)) or self.code(each)
+            if mark:
+                place = place.inside(mark, each)
+            if own is not None:
+                place, library = place.at(own[each.f_lineno or 0]), None
+            elif package not in _PLUMBING and place.lines:
+                library = each
+        if library is None or library.f_code.co_filename.startswith("<"):
+            return place
+        line = self._source(library.f_code.co_filename, parse=False)[library.f_lineno or 0]
+        return place._replace(library=line._replace(function=library.f_code.co_name))
