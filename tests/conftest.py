@@ -36,7 +36,7 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Fixtures that start a process or a compiler, which is where the suite's time goes.
-SLOW_FIXTURES = {"environment", "machine", "use"}
+SLOW_FIXTURES = {"environment", "machine", "module_kernel", "module_machine", "use"}
 
 
 def pytest_addoption(parser):
@@ -90,6 +90,8 @@ def _why_not(need):
     if need == "torch":
         found = _installed("torch") and _installed("nvidia-cudnn-cu13")
         return None if found else "needs a CUDA 13 build of PyTorch, which .ci/run installs"
+    if need == "cpu_torch":
+        return None if _installed("torch") else "needs PyTorch, which .ci/run installs"
     if need == "browser":
         found = shutil.which("chromium") and _installed("playwright") and _installed("jupyterlab")
         return None if found else "needs chromium, Playwright and JupyterLab"
@@ -98,7 +100,8 @@ def _why_not(need):
 
 
 def _needs(item):
-    needs = [name for name in ("gpu", "cupy", "torch", "browser") if item.get_closest_marker(name)]
+    markers = "gpu", "cupy", "torch", "cpu_torch", "browser"
+    needs = [name for name in markers if item.get_closest_marker(name)]
     return needs + [f"module {name}" for mark in item.iter_markers("needs") for name in mark.args]
 
 
@@ -116,6 +119,39 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def _machines(cleanup):
+    if reason := build.why_not():
+        pytest.skip(reason)
+    return lambda spec, **changes: cleanup.enter_context(standin.Machine(spec, **changes))
+
+
+def _environments(node, folder):
+    def make(machine=None, **changes):
+        path = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+        env = machine.env if machine else dict(os.environ, PYTHONPATH=os.pathsep.join(path))
+        if machine:
+            changes = {"CUDA_VISIBLE_DEVICES": None, "CUDA_DEVICE_ORDER": None} | changes
+        elif not node.get_closest_marker("gpu") and not _why_not("gpu"):
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        env |= {"NBGPU_LEASE_DIR": folder / "leases", "IPYTHONDIR": folder / "ipython"}
+        env |= {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"} | changes
+        return {name: str(value) for name, value in env.items() if value is not None}
+
+    return make
+
+
+def _kernels(environment, folder, cleanup):
+    def start(machine=None, *, load=True, **variables):
+        started = harness.Kernel(environment(machine, **variables), folder)
+        cleanup.callback(started.close)
+        started.machine = machine
+        if load:
+            started.run("%load_ext nbgpu")
+        return started
+
+    return start
+
+
 @pytest.fixture
 def cleanup():
     with ExitStack() as stack:
@@ -124,10 +160,8 @@ def cleanup():
 
 @pytest.fixture
 def machine(cleanup):
-    """machine("server8" or a dict) gives a stand-in machine."""
-    if reason := build.why_not():
-        pytest.skip(reason)
-    return lambda spec: cleanup.enter_context(standin.Machine(spec))
+    """machine("server8" or a dict, KEY=value) gives a stand-in machine."""
+    return _machines(cleanup)
 
 
 @pytest.fixture
@@ -136,33 +170,32 @@ def environment(request, tmp_path):
 
     With no machine, real GPUs are hidden, except from tests marked gpu.
     """
-
-    def make(machine=None, **changes):
-        path = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
-        env = machine.env if machine else dict(os.environ, PYTHONPATH=os.pathsep.join(path))
-        if machine:
-            changes = {"CUDA_VISIBLE_DEVICES": None, "CUDA_DEVICE_ORDER": None} | changes
-        elif not request.node.get_closest_marker("gpu") and not _why_not("gpu"):
-            env["CUDA_VISIBLE_DEVICES"] = ""
-        env |= {"NBGPU_LEASE_DIR": tmp_path / "leases", "IPYTHONDIR": tmp_path / "ipython"}
-        env |= {"JAX_PLATFORMS": "cpu"} | changes
-        return {name: str(value) for name, value in env.items() if value is not None}
-
-    return make
+    return _environments(request.node, tmp_path)
 
 
 @pytest.fixture
 def kernel(environment, tmp_path, cleanup):
     """kernel(machine, NAME=value) gives a real kernel, with nbgpu loaded unless load=False."""
+    return _kernels(environment, tmp_path, cleanup)
 
-    def start(machine=None, *, load=True, **variables):
-        started = harness.Kernel(environment(machine, **variables), tmp_path)
-        cleanup.callback(started.close)
-        if load:
-            started.run("%load_ext nbgpu")
-        return started
 
-    return start
+@pytest.fixture(scope="module")
+def module_machine():
+    """Like `machine`, for fixtures that a module's tests share."""
+    with ExitStack() as stack:
+        yield _machines(stack)
+
+
+@pytest.fixture(scope="module")
+def module_kernel(request, tmp_path_factory):
+    """Like `kernel`, for fixtures that a module's tests share. Each has a folder of its own."""
+
+    def start(*arguments, **options):
+        folder = tmp_path_factory.mktemp("kernel")
+        return _kernels(_environments(request.node, folder), folder, stack)(*arguments, **options)
+
+    with ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture

@@ -55,6 +55,7 @@ class Kernel:
     """A fresh ipykernel of this interpreter."""
 
     def __init__(self, env, cwd):
+        self.folder = cwd
         self.manager = KernelManager()
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")

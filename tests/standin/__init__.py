@@ -1,6 +1,6 @@
 """Runs real GPU client libraries on stand-in NVIDIA libraries. See README.md."""
 
 from .machine import Machine
-from .work import FRESH, enqueue
+from .work import FRESH, enqueue, queued
 
-__all__ = ["FRESH", "Machine", "enqueue"]
+__all__ = ["FRESH", "Machine", "enqueue", "queued"]

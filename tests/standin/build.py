@@ -13,14 +13,23 @@ from .tools import CXX, cache_dir, digest, once
 
 SOURCES = Path(__file__).resolve().parent / "src"
 # -Wmissing-declarations: every exported function must be one that a header declares.
-FLAGS = "-std=c++17 -O1 -g1 -fPIC -Wall -Werror=missing-declarations -Wno-deprecated-declarations"
+FLAGS = "-std=c++20 -O1 -g1 -fPIC -Wall -Werror=missing-declarations -Wno-deprecated-declarations"
 # source folder: (library, exported symbols, libraries it needs)
 LIBRARIES = {
     "state": ("libstandin.so", "*", []),
     "nvml": ("libnvidia-ml.so.1", "nvml*", ["libstandin.so"]),
-    "cuda": ("libcuda.so.1", "cu*; standinEnqueueWork", ["libstandin.so"]),
-    "runtime": ("libstandin-runtime.so", "cuda*", []),
+    "cuda": ("libcuda.so.1", "cu*; standin*", ["libstandin.so"]),
+    "runtime": ("libstandin-runtime.so", "cuda*; __cuda*; standin*", []),
+    "math": ("libstandin-math.so", "cublas*; cudnn*", ["libstandin-runtime.so"]),
+    "cupti": ("libstandin-cupti.so", "cupti*; standin*", []),
 }
+PRELOADED = ["runtime", "math", "cupti"]
+WITH_PYTORCH = ["math", "cupti"]
+
+
+def parts():
+    """Return the source folders that can be built in this environment."""
+    return [part for part in LIBRARIES if headers.pytorch_includes() or part not in WITH_PYTORCH]
 
 
 def why_not():
@@ -42,20 +51,35 @@ def _generate(folder):
         (folder / f"{api}_functions.inc").write_text("".join(f"FUNCTION({n})\n" for n in names))
 
 
+def _generate_callback_ids(folder):
+    """Write CUPTI's number for each function. Of a runtime function's versions, the first wins."""
+    cuda = headers.pytorch_includes()[0]
+    text = "".join((cuda / f"cupti_{api}_cbid.h").read_text() for api in ("runtime", "driver"))
+    found = re.findall(r"_TRACE_CBID_(cu\w+?)(?:_v\d{4,})?\s*=\s*(\d+)", text)
+    rows = [f'{{"{name}", {number}}},\n' for name, number in found]
+    (folder / "callback_ids.inc").write_text("".join(rows))
+
+
 def _compile(folder):
     _generate(folder)
+    if "cupti" in parts():
+        _generate_callback_ids(folder)
 
     def one(source):
-        output = folder / f"{source.parent.name}-{source.stem}.o"
-        includes = [f"-I{folder}", f"-I{SOURCES}", "-isystem", headers.include_dir()]
+        part = source.parent.name
+        theirs = headers.pytorch_includes() if part in WITH_PYTORCH else []
+        includes = [f"-I{folder}", f"-I{SOURCES}"]
+        includes += [f"-isystem{path}" for path in [*theirs, headers.include_dir()]]
+        output = folder / f"{part}-{source.stem}.o"
         subprocess.run([CXX, *FLAGS.split(), *includes, "-c", source, "-o", output], check=True)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(one, [s for part in LIBRARIES for s in SOURCES.glob(f"{part}/*.cpp")]))
+        list(pool.map(one, [s for part in parts() for s in SOURCES.glob(f"{part}/*.cpp")]))
 
 
 def _link(objects, folder, missing):
-    for part, (library, exported, needs) in LIBRARIES.items():
+    for part in parts():
+        library, exported, needs = LIBRARIES[part]
         hidden = "".join(f"{name}; " for name in missing)
         script = folder / f"{part}.map"
         rest = "" if exported == "*" else f"local: {hidden}*;"
@@ -63,15 +87,18 @@ def _link(objects, folder, missing):
         options = f"-soname,{library},--version-script,{script},-Bsymbolic,--as-needed"
         inputs = [*sorted(objects.glob(f"{part}-*.o")), *(folder / name for name in needs)]
         command = [CXX, "-shared", f"-Wl,{options},-z,defs,-z,nodelete,-rpath,$ORIGIN", *inputs]
+        if (
+            part in PRELOADED
+        ):  # the system's libstdc++ must not displace a newer one of the client's
+            command.append("-static-libstdc++")
         subprocess.run([*command, "-ldl", "-pthread", "-o", folder / library], check=True)
 
 
 def build(missing=()):
     """Return a folder holding the libraries, linked without the symbols in missing."""
     files = [path.read_bytes() for path in sorted(SOURCES.glob("*/*"))]
-    key = digest(
-        files, layout.header(), headers.include_dir(), CXX, FLAGS, Path(__file__).read_bytes()
-    )
+    includes = headers.include_dir(), headers.pytorch_includes()
+    key = digest(files, layout.header(), includes, CXX, FLAGS, Path(__file__).read_bytes())
     objects = cache_dir() / f"build-{key}"
     with once(objects) as needed:
         if needed:

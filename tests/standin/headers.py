@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -33,6 +34,16 @@ def include_dir():
                 if not target.exists():  # otherwise another process got there first
                     raise
     return target
+
+
+@functools.cache
+def pytorch_includes():
+    """Return the folders with the headers of CUPTI, cuBLAS and cuDNN, which come with PyTorch."""
+    for entry in sys.path:
+        cuda, cudnn = (Path(entry, "nvidia", name, "include") for name in ("cu13", "cudnn"))
+        if all(map(Path.exists, [cuda / "cupti.h", cuda / "cublas_v2.h", cudnn / "cudnn.h"])):
+            return [cuda, cudnn]
+    return []
 
 
 @functools.cache

@@ -4,8 +4,10 @@ import collections
 import contextlib
 import copy
 import ctypes
+import dataclasses
 import json
 import mmap
+import operator
 import os
 import shutil
 import tempfile
@@ -18,11 +20,24 @@ from .tools import lock
 ROOT = Path(__file__).resolve().parent.parent
 
 
+@dataclasses.dataclass(frozen=True)
+class Queued:
+    """What has been given to the devices. Subtract two readings for the work between them."""
+
+    kernels: int
+    copies: int
+    fills: int
+    busy: float  # seconds in which a device had any of it to do
+
+    def __sub__(self, earlier):
+        return Queued(*map(operator.sub, dataclasses.astuple(self), dataclasses.astuple(earlier)))
+
+
 class Machine:
     """A described machine. Processes started with ``env=machine.env`` run on it."""
 
-    def __init__(self, spec):
-        spec = specs.load(spec)
+    def __init__(self, spec, **changes):
+        spec = specs.load(specs.load(spec) | changes)
         config = specs.encode(spec)
         libraries = build.build(spec["missing_symbols"])
         self._owner = True
@@ -79,8 +94,11 @@ class Machine:
         env = dict(os.environ, STANDIN_STATE=str(self._folder / "state"))
         env["STANDIN_INCLUDE"] = str(headers.include_dir())
         env["CUPY_ACCELERATORS"] = ""  # CuPy's CUB module has NVIDIA's runtime linked in
+        env["TORCH_CUDNN_V8_API_DISABLED"] = "1"  # cuDNN's graph interface is not modelled
         paths = {"LD_LIBRARY_PATH": self.lib_dir, "PYTHONPATH": ROOT}
-        paths["LD_PRELOAD"] = self.lib_dir / "libstandin-runtime.so"
+        left_out = [] if self.spec["cupti"] else ["cupti"]
+        preloaded = [p for p in build.parts() if p in build.PRELOADED and p not in left_out]
+        paths["LD_PRELOAD"] = ":".join(str(self.lib_dir / build.LIBRARIES[p][0]) for p in preloaded)
         for name, first in paths.items():
             env[name] = os.pathsep.join(filter(None, [str(first), env.get(name)]))
         return env
@@ -126,3 +144,12 @@ class Machine:
             )
             for name in ("contexts_created", "syncs", "launches")
         }
+
+    def queued(self, pid=None):
+        """Return the true totals of the work that one client, or all, have queued."""
+        usages = [usage for client in self._clients(pid) for usage in client.usage]
+        *counts, busy_ns = (
+            sum(getattr(usage, name) for usage in usages)
+            for name in ("kernels", "copies", "fills", "busy_ns")
+        )
+        return Queued(*counts, busy_ns / 1e9)

@@ -17,6 +17,7 @@ MACHINE = {
     "pid_offset": 0,
     "list_clients": True,
     "process_memory": True,
+    "cupti": True,
     "missing_symbols": [],
     "faults": [],
     "device_defaults": {},

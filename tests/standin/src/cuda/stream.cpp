@@ -37,6 +37,21 @@ int64_t enqueue(CUstream stream, int64_t duration) {
   return stream->tail;
 }
 
+int64_t submit(CUstream stream, int64_t duration, Work work) {
+  CUcontext context = stream->context;
+  int64_t covered = context->tail;  // by other streams
+  work.end = enqueue(stream, duration);
+  if (stream->capture) return work.end;
+  work.start = work.end - duration;
+  work.ordinal = context->ordinal;
+  work.stream = stream == &context->legacy ? nullptr : stream;
+  Usage& usage = self().usage[context->device];
+  ++(work.kind == work.KERNEL ? usage.kernels : work.kind == work.COPY ? usage.copies : usage.fills);
+  usage.busy_ns += std::max<int64_t>(0, work.end - std::max(covered, work.start));
+  if (standinWorkQueued) standinWorkQueued(work);
+  return work.end;
+}
+
 extern "C" {
 
 CUresult cuStreamCreateWithPriority(CUstream* out, unsigned flags, int priority) {
@@ -91,11 +106,12 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
 // The one entry that is not NVIDIA's; see work.py.
 CUresult standinEnqueueWork(CUstream, double, int);
 CUresult standinEnqueueWork(CUstream stream, double ms, int error) {
+  Traced as_launch(DRIVER_API, "cuLaunchKernel");
   bool fresh = stream == CUstream(-1);
   if (fresh) stream = nullptr;
   ENTER_STREAM(stream, ms >= 0);
   CUstream_st unnamed{stream->context, CU_STREAM_NON_BLOCKING};
-  int64_t end = enqueue(fresh ? &unnamed : stream, ms * 1e6);
+  int64_t end = submit(fresh ? &unnamed : stream, ms * 1e6, {Work::KERNEL, "standin_work"});
   if (error && !self().sticky_error) self().sticky_at = end, self().sticky_error = error;
   return CUDA_SUCCESS;
 }
