@@ -1,10 +1,7 @@
 """What the search for holders may ask about an array library's objects."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    pass
+from typing import Any, NamedTuple
 
 from nbgpu.frameworks.base import Framework
 
@@ -27,6 +24,12 @@ class Storage(NamedTuple):
     device: str
     size: int
     borrowed: bool = False  # it is known to lie outside the library's pool
+
+
+class Description(NamedTuple):
+    role: str | None  # WEIGHTS, GRADIENTS or OPTIMIZER_STATE
+    shape: tuple[int, ...]
+    dtype: str
 
 
 class Searchable(Framework):

@@ -1,7 +1,15 @@
-"""Recognises running out of memory. Every failed cell comes here."""
+"""Recognises running out of memory, and reads the error. Every failed cell comes here."""
+
+import re
+from collections.abc import Iterator
 
 from nbgpu import frameworks
 from nbgpu.frameworks.base import Exhausted, Framework, is_from
+
+# No library gives these sizes as fields, but they word them alike.
+_SIZE = r"(\d[\d,]*(?:\.\d*)?) ?(?:bytes|([KMGTPE]?)i?B)\b"
+_REQUEST = re.compile(rf"(?:allocate|allocating|no room for) {_SIZE}", re.IGNORECASE)
+_IN_USE = re.compile(rf"{_SIZE} is allocated by PyTorch")
 
 # How the driver, the runtime and cuBLAS or cuDNN say it, whichever library passes that on.
 _CUDA_WORDS = (
@@ -24,13 +32,36 @@ def _where(error: BaseException) -> Exhausted | None:
     return "host" if isinstance(error, MemoryError) else None
 
 
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and those that it wraps, the outermost first."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        # A plain MemoryError may stand for a device's, even one that it hides with `from None`.
+        hidden = error.__suppress_context__ and not _where(error)
+        error = error.__cause__ or (None if hidden else error.__context__)
+
+
 def ran_out(error: BaseException | None) -> Exhausted | None:
     """Return where memory ran out, looking also through the errors that this one wraps."""
-    seen, where = set(), None
-    while error is not None and id(error) not in seen and where != "device":
-        seen.add(id(error))
-        # A plain MemoryError may stand for a device's, even one that it hides with `from None`.
-        where = _where(error) or where
-        hidden = error.__suppress_context__ and not where
-        error = error.__cause__ or (None if hidden else error.__context__)
-    return where
+    places = set(map(_where, chain(error)))
+    return "device" if "device" in places else "host" if "host" in places else None
+
+
+def _size(pattern: re.Pattern[str], error: BaseException | None) -> int | None:
+    for each in chain(error):
+        if match := pattern.search(str(each)):
+            power = " KMGTPE".index((match[2] or " ").upper())
+            return round(float(match[1].replace(",", "")) * (1 << 10 * power))
+    return None
+
+
+def requested(error: BaseException | None) -> int | None:
+    """Return the bytes that were asked for, if the error says."""
+    return _size(_REQUEST, error)
+
+
+def in_use_then(error: BaseException) -> int | None:
+    """Return the bytes that the library's arrays held at that moment, if the error says."""
+    return _size(_IN_USE, error)

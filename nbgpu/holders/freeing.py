@@ -56,7 +56,7 @@ def _kept_by_modules(roots: Roots) -> list[FrameType]:
     walker = Walker(
         arrays_on(()), Budget(_MODULES_BUDGET_S), never_entered(roots.opaque), [FrameType]
     )
-    walks = [walker.advance(Walk(names.values()), 0.2) for _, names in module_globals(roots)]
+    walks = [walker.advance(Walk(names.values()), 0.2) for _, names in module_globals()]
     return leftovers.clearable(frame for walk in walks for frame in walk.noted)
 
 

@@ -18,16 +18,17 @@ from nbgpu.frameworks.arrays import (
     WEIGHTS,
     Searchable,
 )
+from nbgpu.frameworks.heap import collector_paused
 from nbgpu.holders import objects
 from nbgpu.holders.blocks import Block
 from nbgpu.holders.results import MemoryHolders
 from nbgpu.holders.roots import Roots
 from nbgpu.holders.tally import Search, Tally, arrays_on, largest_first, run, walk_shared
-from nbgpu.holders.walk import Arrays, Budget, Walk, Walker, collector_paused, never_entered
+from nbgpu.holders.walk import Arrays, Budget, Walk, Walker, never_entered
 from nbgpu.monitor.usage import memory_usage
 
 _MOST_PARTS = 1000  # further ones are added up
-_MOST_LEVELS = 8  # that are opened in turn, while one part holds everything
+MOST_LEVELS = 8  # that are opened in turn, while one part holds everything
 _SPELLING = 'Write a variable or a part of one, such as model.encoder or cache["k"].'
 
 
@@ -108,13 +109,13 @@ def resolve(name: str, variables: Mapping[str, object]) -> list[object]:
     return _follow(expression, variables)
 
 
-def _children(name: str, value: object) -> Iterator[tuple[str, object]]:
-    for key, child in _attributes(value).items():
+def children(name: str, value: object) -> Iterator[tuple[str, object]]:
+    for key, child in islice(_attributes(value).items(), _MOST_PARTS):
         if key.isidentifier():
             yield f"{name}.{key}", child
         else:
             yield f"{name}[{key if _is_position(key) else repr(key)}]", child
-    for position, (index, child) in enumerate(objects.items(value)):
+    for position, (index, child) in enumerate(islice(objects.items(value), _MOST_PARTS)):
         shown = (
             repr(index) if objects.is_plain(index) else f"<{objects.type_name(index)} {position}>"
         )
@@ -152,10 +153,9 @@ class _Opened:
         noted = [kind for each in kinds for kind in each]
         walker = Walker(arrays, budget, opaque, noted)
         self.whole = whole = Search(name, objects.type_name(value), [value])
-        children = islice(_children(name, value), _MOST_PARTS)
         self.parts: list[Search] = []
         listed = set()  # a named tuple has each part twice
-        for label, child in children:
+        for label, child in children(name, value):
             if walker.can_hold(child) and not (type(value) is not list and id(child) in listed):
                 self.parts.append(Search(label, objects.type_name(child), [child]))
                 listed.add(id(child))
@@ -189,7 +189,7 @@ def find_parts(name: str, roots: Roots, budget: float) -> MemoryHolders:
     name = ast.unparse(ast.parse(name.strip()))
     opened = _Opened(name, path[-1], arrays, time, opaque)
     owners = [*path, *(each for search in opened.searches for each in search.direct.noted)]
-    for _ in range(_MOST_LEVELS):
+    for _ in range(MOST_LEVELS):
         part = opened.only_part()
         if not part or time.spent or arrays.adapter_for(type(part.root)):
             break

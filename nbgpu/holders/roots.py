@@ -8,6 +8,7 @@ from types import ModuleType
 
 from nbgpu.holders.objects import class_namespace, is_a, module_name, module_namespace
 
+_STANDARD = sysconfig.get_path("stdlib")
 # Libraries that keep whatever they made until it is closed, and how to close it.
 REGISTRIES = {
     "ipywidgets.widgets.widget": "A widget and its callbacks live until you call its `close()`.",
@@ -24,30 +25,42 @@ class Roots:
     modules: bool = False  # whether to search the imported modules too
 
 
-def module_globals(roots: Roots) -> Iterator[tuple[str, dict[str, object]]]:
-    """Yield each module's name and globals, with the attributes of the classes that it defines.
+def _is_own(name: str, space: Mapping[str, object]) -> bool:
+    file = space.get("__file__")
+    if type(file) is not str or name.partition(".")[0] == "nbgpu":
+        return False
+    return not file.startswith(_STANDARD) and "-packages" not in file
 
-    Time may run out, so the likeliest come first: known registries, then the user's own modules.
-    """
-    library = sysconfig.get_path("stdlib")
+
+def _modules() -> dict[str, dict[str, object]]:
+    modules = {name: each for name, each in sys.modules.copy().items() if is_a(each, ModuleType)}
     # The user's own namespace has other names too, such as multiprocessing's __mp_main__.
-    opaque = set(map(id, roots.opaque))
-    spaces = {
+    main = modules.get("__main__")
+    return {
         name: module_namespace(module)
-        for name, module in list(sys.modules.items())
-        if type(name) is str
-        and is_a(module, ModuleType)
-        and id(module_namespace(module)) not in opaque
+        for name, module in modules.items()
+        if type(name) is str and module is not main
     }
 
-    def rank(name: str) -> int:
-        file = spaces[name].get("__file__")
-        own = type(file) is str and not file.startswith(library) and "-packages" not in file
-        return 0 if name in REGISTRIES else 1 if own else 2
 
-    for name in sorted(spaces, key=rank):
-        found = dict(spaces[name])
-        for key, value in list(found.items()):
-            if is_a(value, type) and module_name(value) == name:
-                found.update((f"{key}.{k}", v) for k, v in list(class_namespace(value).items()))
-        yield name, found
+def _globals(module: str, space: Mapping[str, object]) -> dict[str, object]:
+    """Return a module's globals, and the attributes of the classes that it defines."""
+    found = dict(space)
+    for key, value in list(found.items()):
+        if is_a(value, type) and module_name(value) == module:
+            found.update((f"{key}.{k}", v) for k, v in list(class_namespace(value).items()))
+    return found
+
+
+def own_globals() -> Iterator[tuple[str, object]]:
+    """Yield the globals of the user's own modules, by their full names."""
+    for module, space in _modules().items():
+        if _is_own(module, space):
+            yield from ((f"{module}.{k}", v) for k, v in _globals(module, space).items())
+
+
+def module_globals() -> Iterator[tuple[str, dict[str, object]]]:
+    """Time may run out, so the likeliest come first: known registries, then the user's modules."""
+    spaces = _modules()
+    for name in sorted(spaces, key=lambda n: (n not in REGISTRIES, not _is_own(n, spaces[n]))):
+        yield name, _globals(name, spaces[name])

@@ -4,14 +4,23 @@ from collections.abc import Sequence
 from types import FrameType
 
 from nbgpu.frameworks.base import CPU
+from nbgpu.frameworks.heap import collector_paused
 from nbgpu.frameworks.pools import PoolStats
 from nbgpu.holders import leftovers
 from nbgpu.holders.blocks import Forecast, in_pool, untraced
 from nbgpu.holders.objects import type_name
 from nbgpu.holders.results import MemoryHolders
 from nbgpu.holders.roots import Roots, module_globals
-from nbgpu.holders.tally import Search, Tally, arrays_on, largest_first, run, walk_shared
-from nbgpu.holders.walk import Arrays, Budget, Walk, Walker, collector_paused, never_entered
+from nbgpu.holders.tally import (
+    Search,
+    Tally,
+    arrays_on,
+    largest_first,
+    run,
+    searches_of,
+    walk_shared,
+)
+from nbgpu.holders.walk import Arrays, Budget, Walk, Walker, never_entered
 from nbgpu.monitor.cuda_state import read_pools
 from nbgpu.monitor.usage import DeviceMemory, memory_usage
 from nbgpu.units import MIB
@@ -35,7 +44,7 @@ class _Modules:
 
     def search(self, roots: Roots) -> None:
         walker, deadline = self._walker(self._skipped), self._budget.deadline(0.9)
-        for module, names in module_globals(roots):
+        for module, names in module_globals():
             if self._budget.now() >= deadline:
                 self.complete = False
                 return
@@ -54,13 +63,6 @@ class _Modules:
                 self.searches += [*named, whole]
 
 
-def _variables(roots: Roots, walker: Walker) -> list[Search]:
-    held = [(name, value) for name, value in roots.variables.items() if walker.can_hold(value)]
-    # An array's own name says more than that of a container which holds it too.
-    held.sort(key=lambda item: not walker.is_array(item[1]))
-    return [Search(str(name), type_name(value), [value]) for name, value in held]
-
-
 def _any_untraced(pools: Sequence[PoolStats], arrays: Arrays) -> bool:
     sizes = ({each.key: each.size for each in in_pool(pool, arrays.storages)} for pool in pools)
     return any(untraced(pool, [*each.values()]) for pool, each in zip(pools, sizes, strict=True))
@@ -77,7 +79,7 @@ def find_holders(
     time, arrays, opaque = Budget(budget), arrays_on(labels), never_entered(roots.opaque)
 
     walker = Walker(arrays, time, opaque)
-    variables = _variables(roots, walker)
+    variables = searches_of(roots.variables.items(), walker)
     run(variables, walker, 0.9)
     taken = opaque | walker.owners.keys()
 

@@ -5,9 +5,10 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbgpu import frameworks
-from nbgpu.frameworks.arrays import Searchable
+from nbgpu.frameworks.arrays import Searchable, Storage
 from nbgpu.holders.blocks import Block, Blocks
 from nbgpu.holders.host_arrays import HostArrays
+from nbgpu.holders.objects import type_name
 from nbgpu.holders.results import Holder
 from nbgpu.holders.walk import Arrays, Budget, Walk, Walker
 
@@ -39,9 +40,20 @@ class Search:
         return self.direct.complete and self.graphs.complete
 
     @property
+    def storages(self) -> list[Storage]:
+        return self.direct.storages + self.graphs.storages
+
+    @property
     def size(self) -> int:
         """Its bytes, with views counted twice."""
-        return sum(each.size for each in (*self.direct.storages, *self.graphs.storages))
+        return sum(each.size for each in self.storages)
+
+
+def searches_of(named: Iterable[tuple[str, object]], walker: Walker) -> list[Search]:
+    held = [(name, value) for name, value in named if walker.can_hold(value)]
+    # An array's own name says more than that of a container which holds it too.
+    held.sort(key=lambda item: not walker.is_array(item[1]))
+    return [Search(str(name), type_name(value), [value]) for name, value in held]
 
 
 def run(searches: Sequence[Search], walker: Walker, share: float) -> None:

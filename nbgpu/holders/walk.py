@@ -9,7 +9,6 @@ import sys
 import types
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from enum import Enum, auto
 from itertools import chain, islice
 from time import thread_time
@@ -70,18 +69,6 @@ class Budget:
     @property
     def spent(self) -> bool:
         return self.now() >= self._end
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A search's own lists would set off collections, whose cost no budget can bound."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _batches(values: Iterable[object]) -> Iterator[list[object]]:

@@ -13,6 +13,7 @@ import pytest
 
 from nbgpu import UsageError, memory_holders
 from nbgpu.holders import Roots, find_holders, host_arrays, walk
+from nbgpu.holders.paths import path_to
 from nbgpu.monitor.usage import DeviceMemory
 from nbgpu.units import GIB, MIB
 
@@ -427,3 +428,18 @@ def test_jax_arrays_are_found_and_not_kept_alive(script):
     *found, moved = text.splitlines()
     assert found == ["False", "[('params', 2), ('x', 1)]", "None"]
     assert moved.startswith("The arrays of JAX could not be searched: AttributeError")
+
+
+def test_the_path_to_a_leak_ends_at_the_container_that_grows(monkeypatch):
+    net = SimpleNamespace(weights=block(), log={"kept": [block() for _ in range(4)]})
+    module = ModuleType("helpers")
+    module.__file__, module.history = "/project/helpers.py", [block(), block()]
+    monkeypatch.setitem(sys.modules, "helpers", module)
+    net.owner = trainer = SimpleNamespace(net=net)
+    namespace = {"_": net, "net": net, "trainer": trainer, "last": net.log["kept"][-1]}
+
+    def path(arrays):
+        return path_to([array.ctypes.data for array in arrays], "cpu", namespace, 60)
+
+    assert path(net.log["kept"]) == path(net.log["kept"][:1]) == "net.log['kept']"
+    assert (path(module.history), path([block()])) == ("helpers.history", None)

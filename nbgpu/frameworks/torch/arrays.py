@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nbgpu.frameworks.arrays import Address, Searchable, Storage
+from nbgpu import log
+from nbgpu.frameworks import heap
+from nbgpu.frameworks.arrays import Address, Description, Searchable, Storage
 from nbgpu.frameworks.base import CPU
 from nbgpu.frameworks.ordinals import uuid_of
 from nbgpu.frameworks.torch import graph, roles
@@ -76,3 +78,22 @@ class TorchArrays(Searchable):
 
     def roles(self, value: Any) -> Iterable[tuple[str, object]]:
         return roles.roles(self.library, value)
+
+    def describe(self, values: Iterable[Any] | None = None) -> dict[int, Description]:
+        """Describe tensors and their gradients, and optimizers' state, by their storages' address.
+
+        By default these are all that Python knows of, which takes a pass over its heap.
+        """
+        tensor, optimizer = self.library.Tensor, self.library.optim.Optimizer
+        if values is None:
+            values = heap.instances(heap.with_subclasses(tensor, optimizer))
+        pairs = [pair for value in values for pair in [(None, value), *self.roles(value)]]
+        found: dict[int, Description] = {}
+        # A known role comes last, so that it replaces what a view or a detached copy said.
+        for role, value in sorted(pairs, key=lambda pair: pair[0] is not None):
+            with log.suppressed("describing a tensor"), self.library._C.DisableTorchFunction():
+                if issubclass(type(value), tensor):
+                    dtype = str(value.dtype).removeprefix("torch.")
+                    for storage in self._untyped_storages(value):
+                        found[storage.data_ptr()] = Description(role, tuple(value.shape), dtype)
+        return found

@@ -20,12 +20,16 @@ def members(torch: Any, value: object, stored: Mapping[str, Any]) -> dict[str, o
     return found | {name: each for name, each in stored.items() if name not in _TABLES}
 
 
+def _values(held: Any) -> list[object]:
+    return list(dict.values(held)) if issubclass(type(held), dict) else [held]
+
+
 def roles(torch: Any, value: Any) -> Iterator[tuple[str, object]]:
     tensor, optimizer = torch.Tensor, torch.optim.Optimizer
     if issubclass(type(value), optimizer):
         state = vars(optimizer)["__dict__"].__get__(value).get("state")
-        if issubclass(type(state), dict):
-            yield from ((OPTIMIZER_STATE, each) for each in dict.values(state))
+        for entry in _values(state):
+            yield from ((OPTIMIZER_STATE, each) for each in _values(entry))
     elif issubclass(type(value), tensor):
         with torch._C.DisableTorchFunction():
             leaf = tensor.is_leaf.__get__(value)
