@@ -1,3 +1,4 @@
+import base64
 import copy
 import dataclasses
 import math
@@ -19,6 +20,7 @@ M1, M2 = 2**31 - 1, 2**31 - 21069
 A1 = np.array([[0, 2**22, 129], [1, 0, 0], [0, 1, 0]], object)
 A2 = np.array([[2**15, 0, 32769], [1, 0, 0], [0, 1, 0]], object)
 COUNTS = ["float32", "float64", "int64", "uint32"]
+PUBLISHED = [12345] * 6  # the state whose first numbers its authors give
 UNLIKELY = 1e-4  # seeds are fixed, so a test that passes once passes always
 
 
@@ -68,7 +70,7 @@ def every_kind_of_draw(generator):
 
 
 def test_published_values(device):
-    first = Generator(12345, substreams=1).uniform(3, dtype="float64").get().tolist()
+    first = Generator(PUBLISHED, substreams=1).uniform(3, dtype="float64").get().tolist()
     assert first == [0.7353244530968368, 0.6142074400559068, 0.11007806099951267]
     assert mrg31k3p.jump_matrices(2**72)[0, 0, 0] == 1516919229
     assert mrg31k3p.jump_matrices(2**134)[1, 2, 2] == 1431130166
@@ -76,7 +78,7 @@ def test_published_values(device):
 
 @pytest.mark.parametrize(
     ("state", "substreams"),
-    [([12345] * 6, 7), ([1] * 6, 150), ([M1 - 1] * 3 + [M2 - 1] * 3, 33), ([0, 0, 1, 1, 0, 0], 1)],
+    [(PUBLISHED, 7), ([1] * 6, 150), ([M1 - 1] * 3 + [M2 - 1] * 3, 33), ([0, 0, 1, 1, 0, 0], 1)],
 )
 def test_draws_match_big_integers_and_carry_on(device, state, substreams):
     generator, reference = Generator(state, substreams), Reference(state, substreams)
@@ -89,19 +91,39 @@ def test_draws_match_big_integers_and_carry_on(device, state, substreams):
 
 
 def test_the_default_has_15360_substreams(device):
-    drawn = Generator().uniform(15361, dtype="float64").get()
-    last = Reference(mrg31k3p.advance([12345] * 6, 15359 * 2**72), 1)
+    drawn = Generator(PUBLISHED).uniform(15361, dtype="float64").get()
+    last = Reference(mrg31k3p.advance(PUBLISHED, 15359 * 2**72), 1)
     assert drawn[-2:].tolist() == [last.next(0), 0.6142074400559068]
 
 
 def test_jumped_starts_the_next_stream_wherever_its_parent_is(cpu):
-    parent = Generator(99, substreams=3)
+    parent = Generator([99] * 6, substreams=3)
     parent.uniform(10)
     second = jump([99] * 6, 134)
     for child, state in ((parent.jumped(), second), (parent.jumped(2), jump(second, 134))):
         assert child.uniform(8, dtype="float64").get().tolist() == Reference(state, 3).uniform(8)
     assert repr(parent.jumped().jumped()) == repr(parent.jumped(2))
-    assert repr(parent) == "Generator(seed=99, substreams=3)"
+    assert repr(parent) == "Generator(seed=(99, 99, 99, 99, 99, 99), substreams=3)"
+
+
+def test_whole_number_seeds_give_unrelated_numbers(cpu):
+    seeds = [0, 1, 2, 3, 4, 100, 200, M2, M2 + 1, 2**64 + 1]
+    draws = [Generator(seed, 64).uniform(20_000, dtype="float64").get() for seed in seeds]
+    assert np.abs(np.corrcoef(draws) - np.eye(len(seeds))).max() < 4.5 / math.sqrt(20_000)
+    # Evenly spaced states can pass that, though the first and third add up to twice the second.
+    assert stats.kstest((draws[1] + draws[3] - 2 * draws[2]) % 1, "uniform").pvalue > UNLIKELY
+    assert Generator(np.int8(1), 64).uniform(9, dtype="float64").tolist() == draws[1][:9].tolist()
+
+
+def test_a_seed_means_the_same_state_with_every_numpy():
+    assert mrg31k3p.from_seed(1) == (
+        1835504128,
+        1731038950,
+        1320224557,
+        182578928,
+        321059915,
+        1226144110,
+    )
 
 
 def test_every_device_gives_the_same_bits(device, use):
@@ -251,7 +273,7 @@ def test_a_column_with_no_chance_is_never_picked(device, zeros):
 
 
 def test_empty_and_scalar_sizes(shipped_device):
-    generator = Generator()
+    generator = Generator(PUBLISHED)
     assert generator.uniform((3, 0)).shape == generator.normal((3, 0)).shape == (3, 0)
     assert generator.binomial(2, kernels.empty((0, 2))).shape == (0, 2)
     for n in (1, 2):
@@ -264,9 +286,9 @@ def test_empty_and_scalar_sizes(shipped_device):
 
 
 def test_bad_arguments_are_refused_and_cost_no_numbers(refused):
-    g, p, u = Generator(), kernels.empty((2, 3)), kernels.empty(2)
+    g, p, u = Generator(PUBLISHED), kernels.empty((2, 3)), kernels.empty(2)
     for pattern, call in {
-        "seed must be a whole number from 1 to 2147462578, not 0": lambda: Generator(0),
+        "seed must be a whole number of at least 0, not -1": lambda: Generator(-1),
         "seed must be a whole number .* not 1.5": lambda: Generator(1.5),
         "one whole number or six": lambda: Generator([1, 2, 3]),
         "all be 0": lambda: Generator([0, 0, 0, 1, 1, 1]),
@@ -298,9 +320,30 @@ def test_bad_arguments_are_refused_and_cost_no_numbers(refused):
     assert g.uniform(1, dtype="float64").item() == 0.7353244530968368
 
 
-def test_a_generator_pickled_by_the_first_release_loads(cpu):
-    saved = pickle.dumps(Generator(5), protocol=0).replace(b".sampling.generator", b".generator")
-    assert pickle.loads(saved).uniform(3).tolist() == Generator(5).uniform(3).tolist()
+# Two of Generator(5, substreams=2) as each release pickled them: one fresh, one after 3 numbers.
+PICKLES = {
+    "38d4a8d": """
+        gASVQgEAAAAAAABdlCiMF25iZ3B1Lmtlcm5lbHMuZ2VuZXJhdG9ylIwJR2VuZXJhdG9ylJOUKYGUfZQojAZfc3RhcnSU
+        KEsFSwVLBUsFSwVLBXSUjAtfc3Vic3RyZWFtc5RLAowGX3N0YXRllE51YmgDKYGUfZQoaAYoSwVLBUsFSwVLBUsFdJRo
+        CEsCaAmMFm51bXB5Ll9jb3JlLm11bHRpYXJyYXmUjAxfcmVjb25zdHJ1Y3SUk5SMBW51bXB5lIwHbmRhcnJheZSTlEsA
+        hZRDAWKUh5RSlChLAUsGSwKGlGgQjAVkdHlwZZSTlIwCdTSUiYiHlFKUKEsDjAE8lE5OTkr/////Sv////9LAHSUYolD
+        MIUCQAEV0uNxhQJAAfFt4ToFAAAAxY7OWYabBgDx7p8aBQAFACaBuEgFAAAAWQEwM5R0lGJ1YmUu""",
+    "44d2c58": """
+        gASVSwEAAAAAAABdlCiMIG5iZ3B1Lmtlcm5lbHMuc2FtcGxpbmcuZ2VuZXJhdG9ylIwJR2VuZXJhdG9ylJOUKYGUfZQo
+        jAZfc3RhcnSUKEsFSwVLBUsFSwVLBXSUjAtfc3Vic3RyZWFtc5RLAowGX3N0YXRllE51YmgDKYGUfZQoaAYoSwVLBUsF
+        SwVLBUsFdJRoCEsCaAmMFm51bXB5Ll9jb3JlLm11bHRpYXJyYXmUjAxfcmVjb25zdHJ1Y3SUk5SMBW51bXB5lIwHbmRh
+        cnJheZSTlEsAhZRDAWKUh5RSlChLAUsGSwKGlGgQjAVkdHlwZZSTlIwCdTSUiYiHlFKUKEsDjAE8lE5OTkr/////Sv//
+        //9LAHSUYolDMIUCQAEV0uNxhQJAAfFt4ToFAAAAxY7OWYabBgDx7p8aBQAFACaBuEgFAAAAWQEwM5R0lGJ1YmUu""",
+}
+
+
+@pytest.mark.parametrize("release", PICKLES)
+def test_a_generator_pickled_by_an_earlier_release_carries_on(cpu, release):
+    fresh, used = pickle.loads(base64.b64decode(PICKLES[release]))
+    reference = Reference([5] * 6, 2)
+    assert fresh.uniform(3, dtype="float64").tolist() == reference.uniform(3)
+    assert used.uniform(9, dtype="float64").tolist() == reference.uniform(9)
+    assert used.jumped().uniform(1, dtype="float64").item() == 0.8402282623574138
 
 
 @pytest.mark.parametrize("name", ["cpu", "gpu-plan"])

@@ -65,8 +65,7 @@ class Generator:
 
     Flat element i of a draw comes from substream i mod `substreams`, and the next draw carries
     on from there. So the numbers depend on the seed and on `substreams`, never on the device.
-    `seed` is a whole number from 1 to 2147462578, or the six words of a state. Different
-    whole numbers give related sequences, so take independent generators from `jumped`.
+    `seed` is a whole number from 0 up, which is hashed, or the six words of a state.
 
     Each method returns a new array on the current device. It raises UsageError for a bad
     argument and OutOfMemoryError if the result does not fit, and then draws nothing.
@@ -82,8 +81,7 @@ class Generator:
         return self._substreams
 
     def __repr__(self) -> str:
-        seed = self._start[0] if len(set(self._start)) == 1 else self._start
-        return f"Generator(seed={seed}, substreams={self._substreams})"
+        return f"Generator(seed={self._start}, substreams={self._substreams})"
 
     def __getstate__(self) -> dict[str, Any]:
         with _lock:

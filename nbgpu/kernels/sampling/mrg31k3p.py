@@ -46,7 +46,9 @@ def _as_columns(state: Sequence[int]) -> Words:
 
 def from_seed(seed: Any) -> tuple[int, ...]:
     if not np.iterable(seed):
-        return (checks.integer("seed", seed, 1, MODULI[1] - 1),) * 6
+        # The recurrences are linear, so related states would give related numbers for ever.
+        hashed = np.random.SeedSequence(checks.integer("seed", seed, 0)).generate_state(6)
+        return tuple(1 + int(word) % (MODULI[i // 3] - 1) for i, word in enumerate(hashed))
     words = checks.items(seed, 6)
     if len(words) != 6:
         raise UsageError(f"seed must be one whole number or six, not {seed!r}.")
