@@ -51,19 +51,25 @@ def _generate(folder):
         (folder / f"{api}_functions.inc").write_text("".join(f"FUNCTION({n})\n" for n in names))
 
 
-def _generate_callback_ids(folder):
-    """Write CUPTI's number for each function. Of a runtime function's versions, the first wins."""
-    cuda = headers.pytorch_includes()[0]
+def _generate_for_pytorch(folder):
+    """Write CUPTI's number for each function, and the functions that take a library's handle."""
+    cuda, cudnn = headers.pytorch_includes()
     text = "".join((cuda / f"cupti_{api}_cbid.h").read_text() for api in ("runtime", "driver"))
     found = re.findall(r"_TRACE_CBID_(cu\w+?)(?:_v\d{4,})?\s*=\s*(\d+)", text)
     rows = [f'{{"{name}", {number}}},\n' for name, number in found]
     (folder / "callback_ids.inc").write_text("".join(rows))
 
+    text = "".join(path.read_text() for path in [cuda / "cublas_api.h", *cudnn.glob("cudnn*.h")])
+    found = set(re.findall(r"\b((cublas|cudnn)\w+)\s*\(\s*\2Handle_t\s+handle", text))
+    found.discard(("cublasGetVersion_v2", "cublas"))  # it is called without a handle
+    rows = [f"FUNCTION({library}, {name})\n" for name, library in sorted(found)]
+    (folder / "math_functions.inc").write_text("".join(rows))
+
 
 def _compile(folder):
     _generate(folder)
-    if "cupti" in parts():
-        _generate_callback_ids(folder)
+    if headers.pytorch_includes():
+        _generate_for_pytorch(folder)
 
     def one(source):
         part = source.parent.name

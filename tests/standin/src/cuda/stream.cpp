@@ -103,7 +103,7 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
   return give(context, stream->context);
 }
 
-// The one entry that is not NVIDIA's; see work.py.
+// Not NVIDIA's; see work.py.
 CUresult standinEnqueueWork(CUstream, double, int);
 CUresult standinEnqueueWork(CUstream stream, double ms, int error) {
   Traced as_launch(DRIVER_API, "cuLaunchKernel");
