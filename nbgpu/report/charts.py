@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from wcwidth import wcswidth
 
 from nbgpu.report.blocks import Chart, Spans, Timeline
-from nbgpu.report.text import pad
 from nbgpu.units import format_duration, plain
 
 Floats = NDArray[np.float64]
@@ -64,6 +63,10 @@ def text(block: Chart | Timeline, width: int) -> list[str]:
     return _sparkline(block, width) if block.series and np.size(block.series[0].values) else []
 
 
+def _indented(words: str, end: int) -> str:
+    return " " * (end - wcswidth(words)) + words
+
+
 def _sparkline(chart: Chart, width: int) -> list[str]:
     found = columns(chart, width)
     levels = (found.highs[-1] / (found.top or 1)).clip(0, 1) * (len(_SPARKS) - 1)
@@ -79,7 +82,7 @@ def _sparkline(chart: Chart, width: int) -> list[str]:
         carets, label = "^" * (last - first + 1), plain(chart.mark.label, 80)
         fits_before = wcswidth(label) < first
         before, after = (f"{label} ", "") if fits_before else ("", f" {label}")
-        lines.append(pad(before, first, right=True) + carets + after)
+        lines.append(_indented(before, first) + carets + after)
     return lines
 
 
@@ -97,6 +100,6 @@ def _lanes(timeline: Timeline, width: int) -> list[str]:
             "·" if waiting > 0.5 else _SHADES[max(round(4 * working), int(working > 1e-9))]
             for working, waiting in zip(shares(lane.work), shares(lane.waits), strict=True)
         )
-        lines.append(f"{pad(title, left, right=True)} |{''.join(cells)}|")
+        lines.append(f"{_indented(title, left)} |{''.join(cells)}|")
     legend = "█ busy   · waiting" if any("·" in line for line in lines) else ""
     return [*lines, f"{'':{left}} 0{legend:^{width - 8}}{format_duration(timeline.span):>9}"]

@@ -1,19 +1,10 @@
 """A cluster's placement, memory and timing, each as a headline and a table."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
 from nbgpu.cluster.values import ClusterMemory, ClusterTiming, Placement, WorkerStatus, WorkerTiming
-from nbgpu.report import markup
+from nbgpu.report.blocks import BLUE, Blocks, Cell, Gauge, Paragraph, Table, Words
 from nbgpu.report.devices import short_name
-from nbgpu.result import as_html, as_text
+from nbgpu.result import layout
 from nbgpu.units import UNKNOWN, format_duration, format_size
-
-
-class _Page(NamedTuple):
-    headline: str
-    rows: Sequence[Sequence[object]]  # a float is a share, drawn as a bar
-    right: Sequence[int] = ()
 
 
 def _worker_row(worker: WorkerStatus) -> tuple[str, ...]:
@@ -26,16 +17,19 @@ def _worker_row(worker: WorkerStatus) -> tuple[str, ...]:
     return worker.name, worker.host, gpus, " ".join(worker.notes)
 
 
-def _placement(placement: Placement) -> _Page:
-    headline = "" if placement.workers else "The cluster has no workers yet."
-    return _Page(headline, [("Worker", "Host", "GPU", ""), *map(_worker_row, placement.workers)])
+@layout.register
+def _(placement: Placement) -> Blocks:
+    if not placement.workers:
+        yield Paragraph("The cluster has no workers yet.")
+    yield Table(("Worker", "Host", "GPU", ""), list(map(_worker_row, placement.workers)))
 
 
-def _memory(memory: ClusterMemory) -> _Page:
-    rows: list[Sequence[object]] = [("Host", "GPU", "Name", "", "Used", "Free", "Total", "Workers")]
+@layout.register
+def _(memory: ClusterMemory) -> Blocks:
+    rows: list[tuple[Cell, ...]] = []
     for host, device in memory.devices:
         sizes = device.memory_used, device.memory_free, device.memory_total
-        share = sizes[0] / sizes[2] if sizes[0] is not None and sizes[2] else ""
+        share = Gauge([(sizes[0] / sizes[2], BLUE)]) if sizes[0] is not None and sizes[2] else ""
         names = [
             w.name
             for w in memory.workers
@@ -49,16 +43,20 @@ def _memory(memory: ClusterMemory) -> _Page:
         if not worker.devices
     }
     rows += [(where, *[""] * 6, why) for where, why in without_gpus.items()]
-    return _Page(memory.label or "", rows, right=(4, 5, 6))
+    yield Paragraph(Words(memory.label or ""))
+    header = "Host", "GPU", "Name", "", "Used", "Free", "Total", "Workers"
+    yield Table(header, rows, right=(4, 5, 6))
 
 
-def _timing_row(worker: WorkerTiming, total: float) -> tuple[object, ...]:
+def _timing_row(worker: WorkerTiming, total: float) -> tuple[Cell, ...]:
     if worker.error or worker.finished is None:
         return worker.name or worker.address, "", "", "", worker.error or "idle"
-    return worker.name, worker.tasks, format_duration(worker.finished), worker.finished / total, ""
+    share = Gauge([(worker.finished / total, BLUE)])
+    return worker.name, f"{worker.tasks:,}", format_duration(worker.finished), share, ""
 
 
-def _timing(timing: ClusterTiming) -> _Page:
+@layout.register
+def _(timing: ClusterTiming) -> Blocks:
     total, returned, backlog = map(format_duration, (timing.total, timing.returned, timing.backlog))
     headline = f"{total} on {timing.device}"
     if timing.unfinished:
@@ -66,29 +64,6 @@ def _timing(timing: ClusterTiming) -> _Page:
     elif timing.workers and timing.workers[0].finished:
         headline += f"; the slowest was worker {timing.workers[0].name}"
     headline += f". Python returned after {returned}. Left out: {backlog} of waiting beforehand."
+    yield Paragraph(Words(headline))
     rows = [_timing_row(worker, timing.total) for worker in timing.workers]
-    return _Page(headline, [("Worker", "Tasks", "Finished", "", ""), *rows], right=(1, 2))
-
-
-def _register(kind: type, describe: Any) -> None:
-    def table(page: _Page, draw: Any, bar: Any) -> str:
-        rows = [[bar(c) if isinstance(c, float) else c for c in row] for row in page.rows]
-        return draw(rows, page.right) if len(rows) > 1 else ""
-
-    def text(value: object) -> str:
-        page = describe(value)
-        body = table(page, markup.text_table, markup.text_bar)
-        return f"{markup.plain(page.headline)}\n{body}".strip()
-
-    def html(value: object) -> str:
-        page = describe(value)
-        body = table(page, markup.html_table, lambda share: markup.bar([(share, markup.BLUE)]))
-        return markup.block(page.headline, body)
-
-    as_text.register(kind, text)
-    as_html.register(kind, html)
-
-
-_register(Placement, _placement)
-_register(ClusterMemory, _memory)
-_register(ClusterTiming, _timing)
+    yield Table(("Worker", "Tasks", "Finished", "", ""), rows, right=(1, 2))

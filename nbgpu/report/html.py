@@ -22,21 +22,21 @@ from nbgpu.report.blocks import (
     Table,
     Words,
 )
-from nbgpu.report.text import LONGEST_TEXT
+from nbgpu.report.text import LONGEST_TEXT, column_widths
 from nbgpu.result import Result
 from nbgpu.units import plain
 
-_MOST_FOLDED, _LONGEST_CODE, _CHART_WIDTH = 200, 160, 40
-_FEW_COLUMNS = 5
+_MOST_FOLDED, _LONGEST_CODE, _CHART_WIDTH = 100, 160, 40
+_CHARACTER, _PADDING, _BAR, _ROOM_TO_WRAP = 7, 12, 80, 380  # pixels
 _CODE_SPAN = re.compile(r"(?<!`)(`+)(?!`)(.+?)(?<!`)\1(?!`)")
 _APART = "margin:6px 0"
-# In a narrow pane a table loses its bars, and one with many columns puts the last under each row.
-_NARROW = """<style>@container (max-width:560px){\
-.nbgpu-bar{font-size:0;padding:0!important}.nbgpu-bar>*{display:none!important}\
-.nbgpu-wide{display:grid;grid-template-columns:repeat(var(--columns),auto)}\
-.nbgpu-wide>*,.nbgpu-wide tr{display:grid;grid-column:1/-1;grid-template-columns:subgrid}\
-.nbgpu-wide td:last-child{grid-column:1/-1;padding:0 6px 2px 2em!important}\
-.nbgpu-wide th:last-child,.nbgpu-wide td:last-child:empty{display:none}}</style>"""
+_WITHOUT_BARS = (
+    "& .nbgpu-bar{font-size:0;padding:0!important}& .nbgpu-bar>*{display:none!important}"
+)
+_LAST_BELOW = """&{display:grid;grid-template-columns:repeat(var(--columns),auto)}\
+&>*,& tr{display:grid;grid-column:1/-1;grid-template-columns:subgrid;padding:0!important}\
+& tr>:last-child{grid-column:1/-1;padding:0 6px 2px 2em!important}\
+& tr>:last-child:empty{display:none}"""
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>nbgpu</title>
 <meta name="viewport" content="width=device-width,initial-scale=1">
@@ -57,13 +57,9 @@ def page(result: Result) -> str:
     return _PAGE.format(result._repr_html_())
 
 
-def escape(text: object, tag: str = "span") -> str:
+def escape(text: object) -> str:
     # Notebooks typeset what stands between two dollar signs, or in \( \), in one text node.
-    return re.sub(r"[$\\]", rf"<{tag}>\g<0></{tag}>", html.escape(plain(text, LONGEST_TEXT)))
-
-
-def attribute(text: str) -> str:
-    return html.escape(plain(text, LONGEST_TEXT))
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(plain(text, LONGEST_TEXT)))
 
 
 def prose(text: str) -> str:
@@ -73,8 +69,8 @@ def prose(text: str) -> str:
     return escape(first) + "".join(_code(code.strip()) + escape(after) for code, after in spans)
 
 
-def _code(text: str) -> str:
-    return f'<code style="white-space:pre-wrap;overflow-wrap:anywhere">{escape(text)}</code>'
+def _code(text: str, style: str = "") -> str:
+    return f'<code style="white-space:pre-wrap;overflow-wrap:anywhere{style}">{escape(text)}</code>'
 
 
 def _bar(bar: Bar) -> str:
@@ -83,8 +79,8 @@ def _bar(bar: Bar) -> str:
         for fraction, colour in bar.parts
         if fraction > 0
     )
-    tip = f' role="img" title="{attribute(bar.tip)}"' if bar.tip else ""
-    style = "display:inline-flex;width:80px;height:9px;border-radius:2px;overflow:hidden"
+    tip = f' role="img" title="{html.escape(plain(bar.tip, LONGEST_TEXT))}"' if bar.tip else ""
+    style = f"display:inline-flex;width:{_BAR}px;height:9px;border-radius:2px;overflow:hidden"
     return f'<span{tip} style="{style};background:{FAINT}">{parts}</span>'
 
 
@@ -94,7 +90,9 @@ def _inline(part: Inline, in_prose: bool = True) -> str:
         case Bar():
             return _bar(part)
         case Code():
-            return _code(plain(part.text, _LONGEST_CODE))
+            return _code(
+                plain(part.text, _LONGEST_CODE), "" if in_prose else ";background:none;padding:0"
+            )
         case Strong():
             return f"<b>{words(part.text)}</b>"
         case Muted():
@@ -119,9 +117,30 @@ def _cell(cell: Cell) -> str:
     return _paragraph(cell) if isinstance(cell, Paragraph) else _inline(cell, in_prose=False)
 
 
+def _when_narrow(table: Table, rows: Sequence[Sequence[Cell]], bars: list[bool]) -> dict[str, str]:
+    """Return classes and their rules, for a pane that the table does not fit.
+
+    First its last column goes below each row, and then it loses its bars.
+    """
+    letters = column_widths(list(filter(None, [table.header, *rows])))
+    *others, last = (
+        _PADDING + (_BAR if bar else _CHARACTER * count)
+        for count, bar in zip(letters, bars, strict=True)
+    )
+    movable = len(others) > 1 and not bars[-1] and len(others) not in table.right
+    limits = {"below": (sum(others) + min(last, _ROOM_TO_WRAP), _LAST_BELOW)} if movable else {}
+    if any(bars):
+        limits["bare"] = sum(others) + (0 if movable else last), _WITHOUT_BARS
+    return {
+        (name := f"nbgpu-{kind}-{width}"): f"@container (max-width:{width}px){{{css}}}".replace(
+            "&", f".{name}"
+        )
+        for kind, (width, css) in limits.items()
+    }
+
+
 def _grid(table: Table, rows: Sequence[Sequence[Cell]]) -> str:
-    columns = list(zip(*table.rows, strict=True))
-    bars = [any(isinstance(cell, Bar) for cell in column) for column in columns]
+    bars = [any(isinstance(cell, Bar) for cell in column) for column in zip(*rows, strict=True)]
 
     def line(tag: str, row: Sequence[Cell]) -> str:
         cells = []
@@ -133,13 +152,13 @@ def _grid(table: Table, rows: Sequence[Sequence[Cell]]) -> str:
             cells.append(f'<{tag}{named} style="{style}">{_cell(cell)}</{tag}>')
         return f"<tr>{''.join(cells)}</tr>"
 
-    last = len(columns) - 1
-    wide = bars.count(False) > _FEW_COLUMNS and last not in table.right
+    rules = _when_narrow(table, rows, bars)
+    sheet = f"<style>{''.join(rules.values())}</style>" if rules else ""
     head = f"<thead>{line('th', table.header)}</thead>" if table.header else ""
     style = "border-collapse:collapse;margin:0;table-layout:auto;font-variant-numeric:tabular-nums"
     return (
-        f'<div style="overflow-x:auto;container-type:inline-size">{_NARROW * (wide or any(bars))}'
-        f'<table class="{"nbgpu-wide" * wide}" style="{style};--columns:{last}">{head}'
+        f'<div style="overflow-x:auto;container-type:inline-size">{sheet}'
+        f'<table class="{" ".join(rules)}" style="{style};--columns:{len(bars) - 1}">{head}'
         f"<tbody>{''.join(line('td', row) for row in rows)}</tbody></table></div>"
     )
 
@@ -184,4 +203,4 @@ def _block(block: Block) -> str:
         return ""
     style = "white-space:pre;overflow-x:auto;font-size:12px;margin:0"
     description = f'<pre style="{style}">{"<br>".join(map(escape, lines))}</pre>'
-    return f'<div style="{_APART};max-width:900px">{svg.draw(block, description)}</div>'
+    return f'<div style="margin:10px 0;max-width:900px">{svg.draw(block, description)}</div>'

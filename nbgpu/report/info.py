@@ -3,9 +3,9 @@
 from nbgpu.binding.device import Device
 from nbgpu.binding.info import SystemInfo
 from nbgpu.frameworks.census import Library
-from nbgpu.report import markup
-from nbgpu.result import as_html, as_text
-from nbgpu.units import UNKNOWN, format_size
+from nbgpu.report.blocks import Blocks, Strong, Table
+from nbgpu.result import layout
+from nbgpu.units import UNKNOWN, format_size, plural
 
 
 def _gpu(device: Device) -> tuple[str, str]:
@@ -22,12 +22,12 @@ def _library(library: Library) -> tuple[str, str]:
     return library.name, f"{library.version}, {verdict}"
 
 
-def _rows(info: SystemInfo) -> list[tuple[str, str]]:
+@layout.register
+def _(info: SystemInfo) -> Blocks:
     clock = f"{info.cpu_clock_mhz / 1000:.2f} GHz" if info.cpu_clock_mhz else f"clock {UNKNOWN}"
-    cores = f"{info.cpu_cores} usable core{'s' * (info.cpu_cores > 1)}"
-    return [
+    rows = [
         ("nbgpu", f"{info.nbgpu}, Python {info.python}, {info.platform}"),
-        ("CPU", f"{info.cpu_name}, {cores}, {clock}"),
+        ("CPU", f"{info.cpu_name}, {plural(info.cpu_cores, 'usable core')}, {clock}"),
         ("RAM", format_size(info.memory_total)),
         ("Driver", info.driver or (UNKNOWN if info.devices else "none")),
         ("CUDA", f"up to {info.cuda}" if info.cuda else UNKNOWN if info.devices else "none"),
@@ -35,13 +35,4 @@ def _rows(info: SystemInfo) -> list[tuple[str, str]]:
         *map(_gpu, info.devices),
         *map(_library, (info.cudnn, *info.frameworks)),
     ]
-
-
-@as_text.register
-def _text(info: SystemInfo) -> str:
-    return markup.text_table(_rows(info))
-
-
-@as_html.register
-def _html(info: SystemInfo) -> str:
-    return markup.html_table(_rows(info))
+    yield Table((), [(Strong(name), about) for name, about in rows])

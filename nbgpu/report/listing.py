@@ -52,7 +52,8 @@ def _record(survey: Survey) -> dict[str, Any]:
 
 
 def _table(survey: Survey) -> str:
-    return table_text(survey, shutil.get_terminal_size().columns if sys.stdout.isatty() else None)
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    return table_text(survey, width)
 
 
 def _frame(as_json: bool) -> str:
@@ -67,11 +68,11 @@ def _frame(as_json: bool) -> str:
     return f"{time.strftime('%H:%M:%S')}  Ctrl-C stops.\n{_table(survey)}\n"
 
 
-def _redraw(text: str) -> str:
+def _redraw(frame: str) -> str:
     """Return what draws over the screen. A line too many would scroll the top out of sight."""
     width, height = shutil.get_terminal_size()
     lines = [
-        line[n : n + width] for line in text.splitlines() for n in range(0, len(line) or 1, width)
+        line[n : n + width] for line in frame.splitlines() for n in range(0, len(line) or 1, width)
     ]
     if len(lines) >= height:
         lines[height - 2 :] = [f"({len(lines) - height + 2} more lines: enlarge the window)"]

@@ -1,5 +1,6 @@
 """Charts as SVG. x is in percent and y in pixels, so a picture stretches and its text does not."""
 
+import html
 import math
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -9,25 +10,32 @@ from wcwidth import wcswidth
 
 from nbgpu.report import charts
 from nbgpu.report.blocks import BLUE, FAINT, GREY, RED, Chart, Spans, Timeline
-from nbgpu.report.html import attribute, escape
 from nbgpu.units import format_duration as duration
 from nbgpu.units import plain
 
 _MOST_COLUMNS, _MOST_BARS, _MOST_IN_LANE, _MOST_TICKS = 240, 900, 200, 5
-_LONGEST_TIP, _LABELLED_FROM = 90, 5  # characters, and percent of the width
+_LONGEST_TIP, _LONGEST_TEXT = 90, 200
+_LABELLED_FROM = 5  # percent of the width
 _CHARACTER, _LINE, _PLOT, _LANE, _BAR = 6.5, 16, 96, 24, 18  # pixels
-_PALEST = 0.55  # any paler is lost on a dark theme
+_LOWEST = 0.3  # of a bar's height
 
 
 def draw(block: Chart | Timeline, description: str) -> str:
     return _chart(block, description) if isinstance(block, Chart) else _lanes(block, description)
 
 
+def _escape(text: str) -> str:
+    # A notebook typesets what stands between dollar signs, and a title cannot part them with tags.
+    return (
+        html.escape(plain(text, _LONGEST_TEXT)).replace("$", "&#xff04;").replace("\\", "&#xff3c;")
+    )
+
+
 def _picture(name: str, description: str, left: int, height: int, parts: Iterable[str]) -> str:
     """What is drawn at a negative x, up to `left` pixels, lands in the margin."""
     style = f"display:block;overflow:visible;margin-left:{left}px;width:calc(100% - {left}px)"
     return (
-        f'<svg role="img" aria-label="{attribute(name)}" style="{style};height:{height}px">'
+        f'<svg role="img" aria-label="{_escape(name)}" style="{style};height:{height}px">'
         f'<desc>{description}</desc><a style="font-size:0px;color:inherit;text-decoration:none">'
         f'<g font-size="11" font-family="sans-serif" fill="currentColor">{"".join(parts)}</g>'
         "</a></svg>"
@@ -39,25 +47,23 @@ def _margin(labels: Iterable[str]) -> int:
 
 
 def _text(x: str, y: float, words: str, anchor: str = "start", more: str = "") -> str:
-    return f'<text x="{x}" y="{y:.0f}" text-anchor="{anchor}"{more}>{escape(words, "tspan")}</text>'
+    return f'<text x="{x}" y="{y:.0f}" text-anchor="{anchor}"{more}>{_escape(words)}</text>'
 
 
 def _label(percent: float, y: float, words: str) -> str:
-    anchor = "start" if percent < 8 else "end" if percent > 92 else "middle"
+    anchor = "start" if percent < 1 else "end" if percent > 97 else "middle"
     return _text(f"{percent:.1f}%", y, words, anchor, ' opacity=".7"')
 
 
 def _rect(x: float, width: float, y: int, height: int, paint: str, tip: str = "") -> str:
-    # A notebook typesets what stands between dollar signs, and a title can hold no tags.
-    title = tip and f"<title>{attribute(tip).replace('$', '&#xff04;')}</title>"
+    title = tip and f"<title>{_escape(tip)}</title>"
     place = f'x="{x:.2f}%" y="{y}" width="{width:.2f}%" height="{height}"'
     return f"<rect {place} {paint}>{title}</rect>"
 
 
 def _legend(entries: Iterable[tuple[str, str]], left: int, y: int) -> str:
     spans = (
-        f'<tspan fill="{colour}">■</tspan> {escape(words, "tspan")}&#8195;'
-        for words, colour in entries
+        f'<tspan fill="{colour}">■</tspan> {_escape(words)}&#8195;' for words, colour in entries
     )
     return f'<text x="{-left}" y="{y}">{"".join(spans)}</text>'
 
@@ -106,21 +112,21 @@ def _chart(chart: Chart, description: str) -> str:
         _text(str(-left), 11, chart.title, more=' opacity=".7"'),
         _text("-6", top + 8, chart.unit(found.top), "end", ' opacity=".7"'),
         _text("-6", bottom, "0", "end", ' opacity=".7"'),
-        *_areas(chart, found, top),
         f'<line x2="100%" y1="{bottom}" y2="{bottom}" stroke="{GREY}"/>',
     ]
-    if chart.limit:
-        y = bottom - _PLOT * min(1, chart.limit[0] / (found.top or 1))
-        parts.append(f'<line x2="100%" y1="{y:.0f}" y2="{y:.0f}" stroke="{RED}"/>')
-        parts.append(_text("4", y + 12 if y < bottom - _LINE else y - 4, chart.limit[1]))
     if chart.mark:
         start, end = found.of(chart.mark.first) * step, (found.of(chart.mark.last) + 1) * step
-        paint = f'fill="{RED}" fill-opacity=".15" stroke="{RED}" stroke-dasharray="3 3"'
+        paint = f'fill="{RED}" fill-opacity=".3" stroke="{RED}" stroke-dasharray="3 3"'
         parts.append(_rect(start, end - start, top, _PLOT, paint))
         # The label slides along with the mark, and so stays inside the picture at any width.
         label, middle = plain(chart.mark.label, 56), (start + end) / 2
         shift = f' dx="{-0.85 * _CHARACTER * wcswidth(label) * middle / 100:.0f}"'
         parts.append(_text(f"{middle:.1f}%", top - 5, label, more=shift))
+    parts += _areas(chart, found, top)
+    if chart.limit:
+        y = bottom - _PLOT * min(1, chart.limit[0] / (found.top or 1))
+        parts.append(f'<line x2="100%" y1="{y:.0f}" y2="{y:.0f}" stroke="{RED}"/>')
+        parts.append(_text("4", y + 12 if y < bottom - _LINE else y - 4, chart.limit[1]))
     gaps = max(1, len(chart.ticks) - 1)
     parts += [_label(100 * i / gaps, bottom + 13, tick) for i, tick in enumerate(chart.ticks)]
     height = bottom + 2 + _LINE * bool(chart.ticks)
@@ -143,21 +149,22 @@ def _groups(spans: Spans, whole: float, most: int) -> list[slice]:
 
 
 def _bars(spans: Spans, whole: float, y: int, height: int, most: int) -> Iterator[str]:
-    """A bar of many spans takes the name that fills most of it, and is paler if they are sparse."""
+    """A bar of many spans takes the name that fills most of it, and is lower if they are sparse."""
     for number, group in enumerate(_groups(spans, whole, most)):
         own = Spans(spans.starts[group], spans.ends[group], spans.label[group], spans.names)
         start, end, count = own.starts[0], own.ends.max(), len(own.starts)
         name, kind = own.names[int(np.bincount(own.label, own.ends - own.starts + 1e-12).argmax())]
         name, tip = plain(name, _LONGEST_TIP), f"{duration(end - start)} at {duration(start)}"
-        opacity = 0.8 if number % 2 else 1  # sets neighbours apart
+        opacity, drawn = 0.8 if number % 2 else 1, height  # sets neighbours apart
         if count > 1:
             full = charts.covered(own, np.array([start, end]))[0] / (end - start or 1)
             tip = f"and others: {count:,} in {tip}, {full:.0%} full"
-            opacity = _PALEST + (1 - _PALEST) * full
+            # A paler bar would be lost on a dark theme.
+            opacity, drawn = 1, round(height * max(_LOWEST, full))
         x, right = (100 * np.clip([start, end], 0, whole) / whole).tolist()
         width = max(right - x, 0.2)  # none too thin to see
         paint = f'fill="{kind.colour}" opacity="{opacity:.2g}"'
-        yield _rect(x, width, y, height, paint, f"{name} · {tip}")
+        yield _rect(x, width, y + height - drawn, drawn, paint, f"{name} · {tip}")
         if count == 1 and height == _BAR and width >= _LABELLED_FROM:
             ink = f' fill="{"#fff" if kind.colour == BLUE else "#000"}"'
             place = f'x="{x:.2f}%" y="{y}" width="{width - 0.3:.2f}%" height="{height}"'

@@ -41,7 +41,7 @@ def render(blocks: Blocks, width: int | None = None) -> str:
     return "\n".join(lines)
 
 
-def pad(text: str, width: int, right: bool = False) -> str:
+def _pad(text: str, width: int, right: bool) -> str:
     """Fill up to `width` columns of a terminal, in which a CJK character takes two."""
     spaces = " " * (width - wcswidth(text))
     return spaces + text if right else text + spaces
@@ -87,32 +87,35 @@ def _cell(cell: Cell) -> list[str]:
     return [plain(cell.text, _CODE_WIDTH) if isinstance(cell, Code) else _inline(cell)]
 
 
-def _aligned(rows: Sequence[Sequence[list[str]]], table: Table) -> list[list[str]]:
-    """Return the lines of each row. A column with nothing to show takes no room."""
-    widths = [
-        max((wcswidth(line) for cell in column for line in cell), default=0)
+def column_widths(rows: Sequence[Sequence[Cell]]) -> list[int]:
+    return [
+        max((wcswidth(line) for cell in column for line in _cell(cell)), default=0)
         for column in zip(*rows, strict=True)
     ]
 
+
+def _aligned(rows: Sequence[Sequence[Cell]], table: Table) -> list[list[str]]:
+    """Return the lines of each row. A column with nothing to show takes no room."""
+    widths = column_widths(rows)
+
     def join(line: Sequence[str]) -> str:
-        cells = (pad(line[i], width, i in table.right) for i, width in enumerate(widths) if width)
+        cells = (_pad(line[i], width, i in table.right) for i, width in enumerate(widths) if width)
         return "  ".join(cells).rstrip()
 
-    return [list(map(join, zip_longest(*row, fillvalue=""))) for row in rows]
+    return [list(map(join, zip_longest(*map(_cell, row), fillvalue=""))) for row in rows]
 
 
 def _table(table: Table, width: int | None) -> Iterator[str]:
     if not table.rows:
         return
-    shown = filter(None, [table.header, *table.rows[: table.shown], table.total])
-    rows = [list(map(_cell, row)) for row in shown]
+    rows = list(filter(None, [table.header, *table.rows[: table.shown], table.total]))
     lines = _aligned(rows, table)
     too_wide = width and any(wcswidth(line) > width for row in lines for line in row)
     if too_wide and len(rows[0]) - 1 not in table.right:
         lines = _aligned([row[:-1] for row in rows], table)
-        indent = " " * (2 + max(wcswidth(line) for row in rows for line in row[0]))
+        indent = " " * (2 + column_widths(rows)[0])
         for own, row in list(zip(lines, rows, strict=True))[bool(table.header) :]:
-            own += [indent + line for line in row[-1] if line]
+            own += [indent + line for line in _cell(row[-1]) if line]
     yield from (line for row in lines for line in row)
     if rest := len(table.rows[table.shown :]):
         yield _inline(table.more or f"{rest:,} more")
