@@ -138,6 +138,13 @@ def test_a_spike_survives_among_a_million_points():
     assert "<title>4.0 KiB  250001</title>" in html.render([spike])
 
 
+def test_a_picture_carries_its_text_form_for_a_notebook_that_is_not_trusted():
+    shown = html.render([chart([0, 7], ticks=["step 1", "2"])])
+    description, drawing = re.search("<desc><pre.*?>(.*)</pre></desc>(.*)</svg>", shown).groups()
+    assert description == "Memory (step 1 to 2; 0 to 7 B)<br>▁█"
+    assert re.fullmatch('<a style="font-size:0px.*</a>', drawing)
+
+
 def test_series_stack_and_gaps_stay_empty():
     stacked = chart([1, np.nan, np.nan, 3], [1, np.nan, 1, 4])
     assert text.render([stacked]).splitlines() == ["Memory (0 to 7 B)", "▃ ▂█"]

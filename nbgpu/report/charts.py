@@ -53,7 +53,8 @@ def covered(spans: Spans, edges: Floats) -> Floats:
     starts = np.maximum(spans.starts, np.append(spans.starts[0], ends[:-1]))
     sums = np.cumsum(ends - starts)
     times = np.column_stack([starts, ends]).ravel()
-    return np.diff(np.interp(edges, times, np.column_stack([sums - (ends - starts), sums]).ravel()))
+    so_far: Floats = np.interp(edges, times, np.append(0, sums.repeat(2)[:-1]))
+    return np.diff(so_far)
 
 
 def text(block: Chart | Timeline, width: int) -> list[str]:

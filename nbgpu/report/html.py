@@ -29,6 +29,8 @@ from nbgpu.units import plain
 _MOST_FOLDED, _LONGEST_CODE, _CHART_WIDTH = 100, 160, 40
 _CHARACTER, _PADDING, _BAR, _ROOM_TO_WRAP = 7, 12, 80, 380  # pixels
 _CODE_SPAN = re.compile(r"(?<!`)(`+)(?!`)(.+?)(?<!`)\1(?!`)")
+# Where a notebook is not trusted, only the first and cruder way to break is let through.
+_WRAPPED = "white-space:pre-wrap;word-break:break-all;word-break:break-word"
 _APART = "margin:6px 0"
 _WITHOUT_BARS = (
     "& .nbgpu-bar{font-size:0;padding:0!important}& .nbgpu-bar>*{display:none!important}"
@@ -70,7 +72,7 @@ def prose(text: str) -> str:
 
 
 def _code(text: str, style: str = "") -> str:
-    return f'<code style="white-space:pre-wrap;overflow-wrap:anywhere{style}">{escape(text)}</code>'
+    return f'<code style="{_WRAPPED}{style}">{escape(text)}</code>'
 
 
 def _bar(bar: Bar) -> str:
