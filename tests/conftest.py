@@ -1,5 +1,6 @@
 """Fixtures that run real kernels and scripts on described machines, and the reasons to skip."""
 
+import collections
 import functools
 import importlib.metadata
 import importlib.util
@@ -65,12 +66,19 @@ def pytest_collection_modifyitems(config, items):
         if lost := skipped.difference(*(dotted(item.nodeid) for item in items)):
             raise pytest.UsageError(f"These were skipped, and are not found now: {sorted(lost)}")
     if config.getoption("--quick"):
-        items[:] = [
-            item
-            for item in items
-            if item.get_closest_marker("quick")
-            or not (SLOW_FIXTURES.intersection(item.fixturenames) or _needs(item))
-        ]
+        items[:] = [item for item in items if item.get_closest_marker("quick") or not _cost(item)]
+    # The longest files go first, or one worker would be left with them at the end.
+    costs = collections.Counter()
+    for item in items:
+        costs[item.path] += _cost(item)
+    items.sort(key=lambda item: -costs[item.path])
+
+
+def _cost(item):
+    """Return roughly how many seconds a test takes."""
+    if item.get_closest_marker("browser"):
+        return 15
+    return 5 if _needs(item) else int(not SLOW_FIXTURES.isdisjoint(item.fixturenames))
 
 
 def _installed(distribution):
