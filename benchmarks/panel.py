@@ -170,7 +170,7 @@ def simulated_day():
             ]
             snapshot = Snapshot(second, tuple(Sampled(device, second) for device in now))
             frame = compose(snapshot, history, second)
-            drawn = all(any(s.used == spike for s in found) for found in frame.segments.values())
+            drawn = all(any(s.used == spike for s in c.segments) for c in frame.charts.values())
             sizes = held, len(cards(frame).encode())
             rows.append([f"{second // 3600} h", *map(format_size, sizes), "yes" if drawn else "NO"])
             del frame

@@ -83,25 +83,28 @@ class Loop:
 
     def request(self) -> None:
         """Run the job now, unless the last request is still unanswered."""
-        if self._answered.is_set():
+        if not self.busy:
             self._requested_at = time.monotonic()
             self._answered.clear()
         self.reschedule()
 
     @property
-    def busy_for(self) -> float:
-        """The seconds for which a request has gone unanswered."""
-        return 0 if self._answered.is_set() else time.monotonic() - self._requested_at
+    def busy(self) -> bool:
+        """Whether a request is unanswered."""
+        return not self._answered.is_set()
+
+    def _left_of(self, timeout: float) -> float:
+        return max(0, self._requested_at + timeout - time.monotonic()) if self.busy else timeout
 
     def wait(self, timeout: float) -> None:
         """Wait for the answer. The timeout counts from the request, so a hung run delays once."""
-        self._answered.wait(max(0, timeout - self.busy_for))
+        self._answered.wait(self._left_of(timeout))
 
     def stop(self) -> None:
         self._stopped = True
         if self._process == os.getpid() and self._thread.is_alive():
             self.reschedule()
-            self._thread.join(max(0, _LONGEST_STOP_S - self.busy_for))
+            self._thread.join(self._left_of(_LONGEST_STOP_S))
 
     def _is_due(self, last_run: float) -> bool:
         """Sleep until the next run, or return False on being woken before it."""
@@ -116,7 +119,7 @@ class Loop:
     def _run(self) -> None:
         last_run = time.monotonic()
         while not self._stopped:
-            requested = not self._answered.is_set()
+            requested = self.busy
             if requested or self._is_due(last_run):
                 began = time.thread_time()
                 with log.suppressed(self._thread.name):

@@ -7,7 +7,7 @@ from IPython.display import display, update_display
 
 from nbgpu.holders import find_holders
 from nbgpu.magics.cell_events import CellEvents
-from nbgpu.magics.front_end import is_colab, requester, rest_after, widget_bundle
+from nbgpu.magics.front_end import is_colab, rest_after, widget_bundle
 from nbgpu.magics.gpumem_picture import SavedPicture
 from nbgpu.shell import free_memory, roots_of
 
@@ -40,7 +40,6 @@ class Watch:
         )
         self._running.callback(panel.close)
         self._picture = SavedPicture(shell, panel.picture_class)
-        panel.cell_began()
         events = CellEvents(
             shell, lambda _: panel.cell_began(), lambda _: panel.cell_ended(), self._refresh
         )
@@ -56,11 +55,9 @@ class Watch:
         self._picture.add(self._panel.picture())
 
     def _refresh(self, result: Any) -> None:
-        # Colab shows only what a cell sends, so there no refresh is left to the sampler's thread.
+        # Colab shows only what a cell sends, so there no refresh is left to the panel's thread.
         always = is_colab() or self._picture.missing or result is None or not result.success
-        # A page names its cells, and listens on after the last. nbconvert does neither.
-        _, cell = requester(self._shell)
-        if self._panel.redraw(always=always, may_wait=cell is not None):
+        if self._panel.redraw(always=always):
             self._picture.update(self._panel.picture())
 
     def stop_panel(self) -> None:

@@ -2,9 +2,8 @@
 
 from nbgpu.frameworks.base import CPU
 from nbgpu.monitor.usage import DeviceMemory, MemoryUsage
-from nbgpu.report import markup
-from nbgpu.report.markup import Html, plain
-from nbgpu.result import as_html, as_text
+from nbgpu.report.blocks import BLUE, GREY, Bar, Blocks, Paragraph, Strong, Words
+from nbgpu.result import layout
 from nbgpu.units import format_size
 
 _KINDS = {"shared": "shared with the host", "limited": "the container's limit"}
@@ -30,29 +29,16 @@ def _figures(device: DeviceMemory) -> str:
     return f"{used} used, {free} free, {total} total; this kernel {own}"
 
 
-@as_text.register
-def _text(usage: MemoryUsage) -> str:
-    prefix = f"{usage.label}: " if usage.label else ""
-    lines = [
-        f"{prefix}{title(device.label)}{f' ({subtitle(device)})' if subtitle(device) else ''}: "
-        + _figures(device)
-        for device in usage
-    ]
-    return "\n".join(map(plain, filter(None, [*lines, usage.note])))
+def _bar(device: DeviceMemory) -> Bar:
+    used, total = device.used or 0, device.total or 1
+    own = min(device.own or 0, used)
+    return Bar([(own / total, BLUE), ((used - own) / total, GREY)])
 
 
-def _row(device: DeviceMemory) -> list[object]:
-    name = Html(f"<b>{markup.escape(title(device.label))}</b> {markup.muted(subtitle(device))}")
-    if not device.total:
-        return [name, markup.muted(_figures(device)), "", "", "", ""]
-    own = min(device.own or 0, device.used or 0)
-    parts = [(own, markup.BLUE), ((device.used or 0) - own, markup.GREY)]
-    bar = markup.bar((size / device.total, paint) for size, paint in parts)
-    return [name, bar, *map(format_size, (device.used, device.free, device.total, device.own))]
-
-
-@as_html.register
-def _html(usage: MemoryUsage) -> str:
-    header = [usage.label or "", "", "Used", "Free", "Total", "This kernel"]
-    table = markup.html_table([header, *map(_row, usage)], right=range(2, 6))
-    return markup.block(table, markup.prose(usage.note or ""))
+@layout.register
+def _(usage: MemoryUsage) -> Blocks:
+    for device in usage:
+        name = title(device.label) + (f" ({subtitle(device)})" if subtitle(device) else "")
+        label = Words(f"{usage.label}:") if usage.label else ""
+        yield Paragraph(_bar(device), label, Strong(f"{name}:"), _figures(device))
+    yield Paragraph(usage.note or "")

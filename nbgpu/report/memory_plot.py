@@ -1,25 +1,19 @@
 """The timeline as a matplotlib figure. It stays clear of pyplot and its global state."""
 
 import io
-import math
-from bisect import bisect_right
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from nbgpu.errors import UsageError
 from nbgpu.monitor.history import History, Track
-from nbgpu.report.markup import BLUE, GREEN, GREY, ORANGE, plain
+from nbgpu.report.blocks import ORANGE
 from nbgpu.report.memory import title
-from nbgpu.report.timeline import Mark, Window, clock, gaps, marks, scale, segments
-from nbgpu.units import GIB, format_size
+from nbgpu.report.timeline import LOAD, Mark, Window, clock, gaps, layers, marks, scale, segments
+from nbgpu.units import GIB, UNKNOWN, format_size, plain
 
 _COLUMNS = 600
-_STYLES: dict[str, dict[str, Any]] = {
-    "others": {"facecolor": "#dcdcdc", "edgecolor": GREY, "hatch": "///", "linewidth": 0},
-    "used, by whom is unknown": {"facecolor": "#f0d7e5", "edgecolor": "#cc79a7", "hatch": ".."},
-    "this kernel": {"facecolor": BLUE, "linewidth": 0},
-}
 _GAP: dict[str, Any] = {"facecolor": "none", "edgecolor": "#ccc", "hatch": "xx", "linewidth": 0}
 
 
@@ -35,47 +29,35 @@ class TimelineFigure(Figure):
 
 
 def _draw(memory: Any, load: Any, track: Track, window: Window, runs: list[Mark]) -> None:
-    def x(column: int) -> float:
-        return column * window.seconds / window.columns / _unit(window)[0]
-
-    found, edges, heights, loads = segments(track, window), [], [], []
-    for segment in found:
-        unknown = segment.used if segment.own is None else 0
-        # The zeros at both ends leave gaps in the record empty.
-        edges += [x(segment.left), x(segment.right)]
-        heights += [(segment.used - unknown, unknown, segment.own or 0), (0, 0, 0)]
-        loads += [math.nan if segment.load is None else segment.load] * 2
-    for (label, style), series in zip(_STYLES.items(), zip(*heights, strict=True), strict=True):
-        if any(series):
-            sizes = [size / GIB for size in series]
-            memory.fill_between(edges, sizes, step="post", label=label, zorder=2, **style)
-    holes = gaps(found, window)
-    for left, _ in reversed(holes):  # a NaN breaks the line
-        after = bisect_right(edges, x(left))
-        edges.insert(after, x(left))
-        loads.insert(after, math.nan)
-    load.fill_between(edges, loads, color=GREEN, alpha=0.3, linewidth=0)
-    load.plot(edges, loads, color=GREEN, linewidth=1)
-    if all(map(math.isnan, loads)):
-        load.text(0.5, 0.5, "unknown", transform=load.transAxes, ha="center", va="center")
-
-    total = track.samples[-1].total
-    top = scale(found, total)
+    column = window.seconds / window.columns / _unit(window)[0]
+    found, total = segments(track, window), track.samples[-1].total
+    top, drawn = scale(found, total), layers(found)
+    for layer, steps in drawn.items():
+        axes, unit = (load, 1) if layer is LOAD else (memory, GIB)
+        heights = np.full(window.columns + 1, np.nan)
+        for left, right, height in steps:
+            heights[left : right + 1] = height / unit
+        times, colour = np.arange(window.columns + 1) * column, layer.colour
+        axes.fill_between(times, heights, step="post", facecolor=colour, alpha=layer.opacity)
+        label = None if layer is LOAD else layer.name
+        axes.step(times, heights, where="post", c=colour, lw=1, dashes=layer.dashes, label=label)
+    if LOAD not in drawn:
+        load.text(0.5, 0.5, UNKNOWN, transform=load.transAxes, ha="center", va="center")
+    for axes in (memory, load):
+        for left, right in gaps(found, window):
+            axes.axvspan(left * column, right * column, label="no reading", **_GAP)
+        for run in runs:
+            axes.axvspan(run.left * column, run.right * column, facecolor=ORANGE, alpha=0.14)
+        axes.spines[["top", "right"]].set_visible(False)
+    for run in runs:
+        middle = (run.left + run.right) / 2 * column
+        memory.text(middle, top / GIB * 1.02, run.label, ha="center", va="bottom", fontsize=7)
     memory.axhline(total / GIB, color="black", linewidth=0.8, linestyle="--", label="total")
     above = ", above the scale" if top < total else ""
     memory.set_title(f"total {format_size(total)}{above}", loc="right", fontsize=8)
-    for axes in (memory, load):
-        for left, right in holes:
-            axes.axvspan(x(left), x(right), label="no reading", **_GAP)
-        for run in runs:
-            axes.axvspan(x(run.left), x(run.right), color=ORANGE, alpha=0.14, linewidth=0)
-        axes.spines[["top", "right"]].set_visible(False)
-    for run in runs:
-        middle = x(run.left + run.right) / 2
-        memory.text(middle, top / GIB * 1.02, run.label, ha="center", va="bottom", fontsize=7)
     heading = plain(f"{title(track.label)} · {track.name or ''}".rstrip("· "))
     memory.set_title(heading, loc="left", fontsize=10, parse_math=False)
-    memory.set(ylim=(0, top / GIB * 1.14), xlim=(0, x(window.columns)), ylabel="GiB")
+    memory.set(ylim=(0, top / GIB * 1.14), xlim=(0, window.columns * column), ylabel="GiB")
     load.set(ylim=(0, 105), yticks=(0, 100), ylabel="load, %")
 
 

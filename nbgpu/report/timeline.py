@@ -10,6 +10,7 @@ from operator import itemgetter, sub
 from typing import Any, NamedTuple
 
 from nbgpu.monitor.history import LONGEST_HOLD_S, CellRun, Sample, Track, mean_load
+from nbgpu.report.blocks import GREEN, GREY, PINK
 from nbgpu.units import MIB
 
 _HEADROOM = 1.05
@@ -166,33 +167,31 @@ def marks(cells: Iterable[CellRun], window: Window, most: int) -> list[Mark]:
     return found
 
 
-def outlines(found: Iterable[Segment], field: str, top: int) -> tuple[str, str]:
-    """Return SVG paths for a field's area and its upper edge, with y from 0 (`top`) to 200."""
-    area, edge, right, height = [], [], None, 0
-    for segment in found:
-        value = getattr(segment, field)
-        if value is None:
-            continue
-        y = 200 - max(1, min(200, round(200 * value / top))) if value else 200
-        if segment.left != right:
-            area.append(f"{'' if right is None else 'V200'}M{segment.left} 200V{y}")
-            edge.append(f"M{segment.left} {y}")
-        elif y == height:
-            del area[-1], edge[-1]
-        else:
-            area.append(f"V{y}")
-            edge.append(f"V{y}")
-        area.append(f"H{segment.right}")
-        edge.append(f"H{segment.right}")
-        right, height = segment.right, y
-    return "".join(area) + ("V200" if area else ""), "".join(edge)
+class Step(NamedTuple):
+    left: int
+    right: int
+    height: int
 
 
-def layers(found: Sequence[Segment], top: int) -> dict[str, tuple[str, str]]:
-    """Return the outlines to paint, back to front. Others' memory stands on this kernel's."""
-    drawn = {
-        "others": outlines([segment for segment in found if segment.others], "used", top),
-        "unknown": outlines([segment for segment in found if segment.own is None], "used", top),
-        "own": outlines([segment for segment in found if segment.own], "own", top),
+class Layer(NamedTuple):
+    name: str
+    colour: str
+    opacity: float
+    dashes: tuple[int, ...] = ()  # of its edge, so that layers differ in more than hue
+
+
+OTHERS = Layer("others", GREY, 0.22, (3, 2))
+UNOWNED = Layer("used, by whom is unknown", PINK, 0.3, (1, 3))
+OWN = Layer("this kernel", "#1a80c4", 0.55)
+LOAD = Layer("load", GREEN, 0.3)
+
+
+def layers(found: Sequence[Segment]) -> dict[Layer, list[Step]]:
+    """Return what to paint, back to front. Others' memory stands on this kernel's."""
+    steps = {
+        OTHERS: [Step(s.left, s.right, s.used) for s in found if s.others],
+        UNOWNED: [Step(s.left, s.right, s.used) for s in found if s.own is None],
+        OWN: [Step(s.left, s.right, s.own) for s in found if s.own],
+        LOAD: [Step(s.left, s.right, s.load) for s in found if s.load is not None],
     }
-    return {name: paths for name, paths in drawn.items() if paths[0]}
+    return {layer: own for layer, own in steps.items() if own}

@@ -155,7 +155,7 @@ def test_the_live_table_is_fresh_or_dated_and_rests(dask, host):
     until("'resting' not in status.value")
 
     dask.run("%config GpuMemMagic.rest_after = 0")
-    until("'resting until' in status.value and wake.layout.display is None")
+    until("'resting until' in status.value and 'ng-resting' in box._dom_classes")
     resting, grown = dask.value("status.value"), use(13)
     time.sleep(1)
     assert dask.value(f"status.value, {grown}") == (resting, False)

@@ -109,7 +109,7 @@ def test_it_lives_during_a_cell_and_its_controls_work(lab):
     show(lab, "Memory")
     lab.start(1)
     expect(memory.locator(".ng-keys")).to_contain_text("this kernel 10.4 GiB")
-    expect(memory.locator(".ng-cells")).to_contain_text("[2]")
+    expect(memory.locator("svg").first).to_contain_text("[2]")
     expect(memory).to_contain_text("12.0 GiB (total 80.0 GiB ↑)")
     page.mouse.move(*end_of_chart(lab))
     expect(memory.locator("u:visible")).to_contain_text("this kernel 10.4 GiB")
@@ -219,7 +219,7 @@ def test_a_timing_is_announced_and_leaves_a_gap(lab):
     expect(lab.panel.locator(".ng-figure")).to_contain_text("22.4 GiB")
     expect(lab.panel.locator(".ng-fresh")).to_be_visible()
     # Besides the time before the panel began, which starts at the left edge.
-    expect(lab.panel.locator('.ng-plot > s:not([style^="left:0%"])').first).to_be_visible()
+    expect(lab.panel.locator('.ng-plot line:not([x1="0.0%"])').first).to_be_attached()
 
 
 def test_the_saved_picture_is_the_latest_after_a_reload(lab):

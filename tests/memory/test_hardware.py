@@ -45,8 +45,21 @@ def test_the_panel_records_the_load_of_known_work(kernel):
     if all(record["load"] is None for record in records):
         pytest.skip("the driver gives no load for this device")
     assert max(record["load"] or 0 for record in records) >= 90
-    assert all(1 < (record["power"] or 100) < 2000 for record in records)  # watts
-    assert all(5 < (record["temperature"] or 50) < 110 for record in records)
+    # Not every GPU has these sensors. Where NVML itself gives a figure, so must every record.
+    notebook.run(f"""
+        import pynvml
+        gpu = pynvml.nvmlDeviceGetHandleByUUID({records[0]["uuid"]!r})
+    """)
+    for key, call, low, high in [
+        ("power", "PowerUsage(gpu)", 1, 2000),  # watts
+        ("temperature", "Temperature(gpu, pynvml.NVML_TEMPERATURE_GPU)", 5, 110),
+    ]:
+        direct = notebook.finish(notebook.start(f"pynvml.nvmlDeviceGet{call}"))
+        found = [record[key] for record in records]
+        if direct.ok:
+            assert None not in found and low < min(found) <= max(found) < high, key
+        else:
+            assert (direct.error_name, set(found)) == ("NVMLError_NotSupported", {None})
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.needs(n)) for n in TAKE][:2])

@@ -15,8 +15,9 @@ from nbgpu.monitor.sources import Activity, Reading, Source
 from nbgpu.monitor.usage import DeviceMemory
 from nbgpu.report.memory_plot import figure
 from nbgpu.report.panel import cards, still
+from nbgpu.report.panel.chart import outlines
 from nbgpu.report.panel.frame import compose, figures
-from nbgpu.report.timeline import Segment, Window, gaps, marks, outlines, scale, segments
+from nbgpu.report.timeline import Segment, Step, Window, gaps, marks, scale, segments
 from nbgpu.units import GIB, MIB
 
 DAY = 24 * 3600
@@ -55,7 +56,7 @@ def test_a_day_stays_small_and_keeps_its_short_peaks():
         (sample.time, sample.used, sample.own) for sample in samples
     }
     assert samples == sorted(samples)
-    found = frame_at(history, DAY, DAY).segments[GPU.uuid]
+    found = frame_at(history, DAY, DAY).charts[GPU.uuid].segments
     assert {9000, 9999} <= {segment.used for segment in found}
     assert all(a.right == b.left for a, b in pairwise(found)), "thinning must leave no gap"
 
@@ -131,10 +132,10 @@ def test_among_many_gpus_only_this_kernels_are_magnified():
     history, shares = History(), {"others": 0, "ours": GIB, "unknown": None}
     for name, own in shares.items():
         history.add(Source(name, name), Reading(1, 80 * GIB, 2 * GIB, 78 * GIB, own, True))
-    devices = tuple(Sampled(DeviceMemory(name, name), 1) for name in shares)
+    devices = tuple(Sampled(DeviceMemory(name, name, total=80 * GIB), 1) for name in shares)
     many, alone = (compose(Snapshot(1, shown), history, 60) for shown in (devices, devices[:1]))
-    assert [many.top(name, 80 * GIB) // GIB for name in shares] == [80, 3, 3]
-    assert alone.top("others", 80 * GIB) == 3 * GIB
+    assert [many.charts[name].top // GIB for name in shares] == [80, 3, 3]
+    assert alone.charts["others"].top == 3 * GIB
 
 
 def test_the_picture_of_eight_gpus_has_whole_captions():
@@ -149,12 +150,12 @@ def test_the_picture_of_eight_gpus_has_whole_captions():
 
 
 def test_outlines():
-    found = [Segment(0, 2, 50, 0, 50), Segment(2, 3, 100, 0, 100), Segment(5, 6, 100, 0, 100)]
-    assert outlines(found, "used", 100) == (
+    found = [Step(0, 2, 50), Step(2, 3, 100), Step(5, 6, 100)]
+    assert outlines(found, 100) == (
         "M0 200V100H2V0H3V200M5 200V0H6V200",
         "M0 100H2V0H3M5 0H6",
     )
-    assert outlines(found, "load", 100) == ("", "")
+    assert outlines([], 100) == ("", "")
 
 
 def test_crowded_cells_share_a_mark():

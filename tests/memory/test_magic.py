@@ -74,6 +74,6 @@ def test_unloading_leaves_no_hook_and_no_thread(kernel, magic):
     notebook = kernel()
     hooks = notebook.value(HOOKS)
     notebook.run("%gpumem\n%gpumem track on")
-    assert notebook.value(HOOKS) != hooks and "nbgpu-sampler" in notebook.value(THREADS)
+    assert notebook.value(HOOKS) != hooks and "nbgpu-panel" in notebook.value(THREADS)
     assert not notebook.run(magic).stderr
     assert (notebook.value(HOOKS), notebook.value(THREADS)) == (hooks, [])

@@ -1,5 +1,6 @@
 """The panel as the kernel sees it: threads, driver calls, and what is sent to the front end."""
 
+import base64
 import queue
 import re
 import time
@@ -21,6 +22,10 @@ def text_of(html):
 def shown(notebook):
     """Return the Memory tab's text, without running a cell, which would refresh it."""
     return text_of(notebook.value(f"{PANEL}._cards.value"))
+
+
+def picture(html):
+    return base64.b64decode(re.findall('base64,([^"]*)', html)[-1]).decode()
 
 
 def eventually(condition):
@@ -51,13 +56,12 @@ def test_with_no_gpu_it_shows_the_host(live):
     eventually(lambda: re.match(pattern, shown(notebook)))
 
 
-def test_one_sampler_however_often_it_is_shown(kernel):
+def test_one_panel_however_often_it_is_shown(kernel):
     notebook = kernel()
     first = notebook.run("%gpumem").displays[0][WIDGET]
-    threads = notebook.value(THREADS)
     for _ in range(3):
         assert notebook.run("%gpumem").displays[0][WIDGET] == first
-    assert notebook.value(THREADS) == threads and threads.count("nbgpu-sampler") == 1
+    assert notebook.value(THREADS).count("nbgpu-panel") == 1
 
 
 def test_stop_leaves_a_picture_and_no_thread_or_widget_and_it_can_start_again(live):
@@ -81,8 +85,8 @@ def test_a_burst_of_cells_is_drawn_when_a_figure_changes_and_always_on_colab(liv
 
     single = machine("single")
     notebook = live(single)
-    notebook.run("import sys; from nbgpu.report.panel import widgets; widgets._BURST_S = 1e9")
-    # The sampler's thread may draw "Cell running" during a cell, which then needs a refresh.
+    notebook.run("import sys; from nbgpu.report.panel import widgets; widgets._BURST_SHARE = 1e-12")
+    # The panel's thread may draw "Cell running" during a cell, which then needs a refresh.
     assert not all(refreshed("pass") for _ in range(10))
     for mib in (1024, 2048, 3072):
         change = f"update(0, processes=[dict(pid=3900101, mib={mib})])"
@@ -91,28 +95,28 @@ def test_a_burst_of_cells_is_drawn_when_a_figure_changes_and_always_on_colab(liv
     assert all(refreshed("pass") for _ in range(10))
 
 
-def test_run_all_in_a_page_draws_few_cells_and_then_saves_the_last(live, machine):
+def test_a_burst_of_cells_keeps_its_charts_until_the_thread_catches_up(live, machine):
     notebook = live(machine("single"))
-    notebook.client.session.metadata = {"cellId": "as JupyterLab sends"}
-    notebook.run("""
+    notebook.run(f"""
         import standin
         from nbgpu.report.panel import widgets
-        widgets._BURST_S = widgets._QUEUED_S = 1e9  # as if the cells below took no time
+        widgets._BURST_SHARE = 1e-12  # as if the cells below took no time
+        {PANEL}._keep_up = lambda: None
     """)
     for gib in range(1, 6):
         reply = notebook.run(f"standin.Machine.attach().update(0, other_used_mib={gib} << 10)")
-        assert "data:image/svg+xml" not in reply.html
-    notebook.client.execute("widgets._QUEUED_S = 0", silent=True)
+        assert f"{gib}.0 GiB used" in reply.text and "64.0 MiB (total" in picture(reply.html)
+    notebook.client.execute(f"del {PANEL}._keep_up", silent=True)
     while (message := notebook.client.get_iopub_msg(timeout=60))["msg_type"] != UPDATE:
         pass
-    assert "5.0 GiB used" in message["content"]["data"]["text/plain"]
-    assert "others 5.0 GiB" in shown(notebook)
+    assert "6.0 GiB (total" in picture(message["content"]["data"]["text/html"])
 
 
 def test_a_change_that_only_the_live_panel_has_shown_is_saved_by_the_next_cell(live, machine):
     single = machine("single")
     notebook = live(single)
-    notebook.run("from nbgpu.report.panel import widgets; widgets._BURST_S = 1e9")
+    notebook.run("from nbgpu.report.panel import widgets; widgets._BURST_SHARE = 1e-12")
+    eventually(lambda: not notebook.value(f"{PANEL}._charts_behind"))
     single.update(0, other_used_mib=2048)
     eventually(lambda: "others 2.0 GiB" in shown(notebook))
     assert "2.0 GiB used" in notebook.run("pass").text
@@ -142,8 +146,8 @@ def test_run_all_on_eight_gpus_asks_little_and_misses_no_change(live, machine):
     notebook = live(server)
     notebook.run("""
         import standin
-        from nbgpu.monitor import sampler, sources
-        sampler._RECENT_S = sources._REUSED_S = 1e9  # as if the cells below took no time
+        from nbgpu.monitor import sources
+        sources._REUSED_S = 1e9  # as if the cells below took no time
         %gpumem track on
     """)
     before = server.calls(notebook.pid)
@@ -262,7 +266,7 @@ def test_a_timing_that_ends_a_rest_never_calls_the_old_figures_live(live):
     notebook = live()
     notebook.run("%config GpuMemMagic.rest_after = 0")
     eventually(lambda: notebook.value(f"'ng-resting' in {PANEL}.widget._dom_classes"))
-    notebook.value(f"setattr({PANEL}._sampler, 'wake', lambda: None)")  # the timing comes first
+    notebook.value(f"setattr({PANEL}, '_keep_up', lambda: None)")  # the timing comes first
     notebook.value(f"setattr({PANEL}, '_read_at', time.time() - 3600)")
     sent = map(str, notebook.run("%%gputime\npass").messages)
     (status,) = [message for message in sent if "resting during a timing" in message]

@@ -1,14 +1,14 @@
 """Everything that one drawing of the panel shows."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from nbgpu.monitor.history import History, Track
 from nbgpu.monitor.sampler import Sampled, Snapshot
 from nbgpu.monitor.usage import DeviceMemory
-from nbgpu.report.timeline import Mark, Segment, Window, clock, marks, scale, segments
-from nbgpu.units import MIB, UNKNOWN, format_size
+from nbgpu.report.panel.chart import Chart
+from nbgpu.report.timeline import Window, clock, marks
+from nbgpu.units import MIB, format_size
 
 _AUTO_S = (30, 60, 120, 300, 600)
 
@@ -19,28 +19,16 @@ class Part(NamedTuple):
     size: int
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(NamedTuple):
+    """The charts may be a little older than the figures, and give their own time."""
+
     snapshot: Snapshot
     window: Window
-    tracks: dict[str, Track]  # by UUID
-    segments: dict[str, list[Segment]]  # by UUID
-    marks: list[Mark]
+    charts: dict[str, Chart]  # by UUID, for the devices that have a reading
 
-    @property
-    def compact(self) -> bool:
-        return len(self.snapshot.devices) > 2
 
-    def top(self, uuid: str, total: int) -> int:
-        """Return the size at the top of a device's chart.
-
-        Among many GPUs, one that this kernel does not use keeps its whole scale. Fitted, a nearly
-        empty one would look as full as its neighbours.
-        """
-        found = self.segments[uuid]
-        if self.compact and all(segment.own == 0 for segment in found):
-            return total
-        return scale(found, total)
+def is_compact(snapshot: Snapshot) -> bool:
+    return len(snapshot.devices) > 2
 
 
 def compose(snapshot: Snapshot, history: History, seconds: float | None) -> Frame:
@@ -48,13 +36,16 @@ def compose(snapshot: Snapshot, history: History, seconds: float | None) -> Fram
     if seconds is None:
         age = snapshot.time - history.began
         seconds = next((length for length in _AUTO_S if age <= length), _AUTO_S[-1])
-    many = len(snapshot.devices) > 2
-    window = Window.ending(snapshot.time, seconds, 120 if many else 240)
-    recorded, empty = history.tracks(window.start), Track("", None, [], [])
-    tracks = {d.memory.uuid: recorded.get(d.memory.uuid, empty) for d in snapshot.devices}
-    found = {uuid: segments(track, window) for uuid, track in tracks.items()}
-    cells = marks(history.cells(window.start), window, 20 if many else 40)
-    return Frame(snapshot, window, tracks, found, cells)
+    compact = is_compact(snapshot)
+    window = Window.ending(snapshot.time, seconds, 120 if compact else 240)
+    tracks, empty = history.tracks(window.start), Track("", None, [], [])
+    cells = marks(history.cells(window.start), window, 20 if compact else 40)
+    charts = {
+        uuid: Chart(device, tracks.get(uuid, empty), cells, window, snapshot.time, compact)
+        for device in snapshot.devices
+        if device.memory.total and (uuid := device.memory.uuid)
+    }
+    return Frame(snapshot, window, charts)
 
 
 def figures(snapshot: Snapshot) -> list[object]:
@@ -70,16 +61,6 @@ def figures(snapshot: Snapshot) -> list[object]:
         found += [memory.uuid, memory.error, device.stale, device.bound, load]
         found += [size and format_size(size // MIB * MIB) for size in sizes]
     return found
-
-
-def scale_label(top: int, total: int) -> str:
-    if top < total:
-        return f"{format_size(top)} (total {format_size(total)} ↑)"
-    return f"{format_size(total)} total"
-
-
-def load_label(device: Sampled) -> str:
-    return f"load {UNKNOWN if device.load is None else f'{device.load}%'}"
 
 
 def parts(device: DeviceMemory) -> list[Part]:

@@ -7,44 +7,17 @@ from typing import NamedTuple
 
 from nbgpu.monitor.sampler import Sampled
 from nbgpu.monitor.usage import MemoryUsage
-from nbgpu.report.markup import BLUE, GREEN, plain
 from nbgpu.report.memory import subtitle, title
-from nbgpu.report.panel.frame import Frame, load_label, parts, scale_label, warning
-from nbgpu.report.timeline import date_and_clock, gaps, layers, outlines, span
-from nbgpu.units import format_size
+from nbgpu.report.panel.frame import Frame, is_compact, parts, warning
+from nbgpu.report.timeline import date_and_clock, span
+from nbgpu.units import format_size, plain
 
 _WIDTH, _MARGIN = 760, 14
-_PAINTS = {
-    "own": (BLUE, 0.6),
-    "others": ("#8a8a8a", 0.3),
-    "unknown": ("#cc79a7", 0.35),
-    "load": (GREEN, 0.3),
-}
-_INK, _MUTED = "#222", "#666"
 _SMALL, _LINE, _LETTER = 'font-size="10"', 13, 5.8  # small type, and its sizes in pixels
-_HATCH = (
-    '<pattern id="gap" width="6" height="6" patternUnits="userSpaceOnUse">'
-    '<path d="M0 0L6 6M6 0L0 6" stroke="#ddd" stroke-width=".7"/></pattern>'
-)
 
 
 def _text(x: float, y: float, words: str, style: str = "") -> str:
     return f'<text x="{x:g}" y="{y:g}" {style}>{html.escape(plain(words))}</text>'
-
-
-def _chart(drawn: dict[str, tuple[str, str]], frame: Frame, box: tuple[float, int, int]) -> str:
-    width, y, height = box
-    paths = [f'<path fill="#f4f5f7" d="M0 0H{frame.window.columns}V200H0"/>']
-    bands = "".join(f"M{mark.left} 0H{mark.right}V200H{mark.left}" for mark in frame.marks)
-    paths.append(f'<path fill="#e7e9ed" d="{bands}"/>')
-    for name, (area, edge) in drawn.items():
-        colour, opacity = _PAINTS[name]
-        paths.append(
-            f'<path fill="{colour}" fill-opacity="{opacity}" d="{area}"/>'
-            f'<path fill="none" stroke="{colour}" vector-effect="non-scaling-stroke" d="{edge}"/>'
-        )
-    stretch = f"scale({width / frame.window.columns:g} {height / 200:g})"
-    return f'<g transform="translate(0 {y}) {stretch}">{"".join(paths)}</g>'
 
 
 def _wrap(items: list[str], width: float) -> list[str]:
@@ -60,27 +33,15 @@ def _wrap(items: list[str], width: float) -> list[str]:
 
 def _card(device: Sampled, frame: Frame, width: float) -> tuple[str, int]:
     """Return one device's drawing, and its height."""
-    memory, y = device.memory, 20
+    memory, y = device.memory, 16
     heading = plain(f"{title(memory.label)} · {subtitle(memory)}".rstrip("· "), int(width / 11))
-    drawn = _text(0, 12, heading, f'fill="{_INK}" font-weight="600"')
+    drawn = _text(0, 12, heading, 'font-weight="600"')
     keys = [warning(device)]
-    if total := memory.total:
-        found = frame.segments[memory.uuid]
-        top, column = frame.top(memory.uuid, total), width / frame.window.columns
-        upper, lower = (56, 16) if frame.compact else (130, 34)
-        height = upper + 4 + lower
-        figure = f"{format_size(memory.used)} of {format_size(total)}"
-        drawn += _text(width, 12, figure, f'fill="{_INK}" text-anchor="end"')
-        drawn += _chart(layers(found, top), frame, (width, y, upper))
-        drawn += _chart(
-            {"load": outlines(found, "load", 100)}, frame, (width, y + upper + 4, lower)
-        )
-        for left, right in gaps(found, frame.window):
-            place = f'x="{left * column:g}" y="{y}" width="{(right - left) * column:g}"'
-            drawn += f'<rect {place} height="{height}" fill="url(#gap)"/>'
-        drawn += _text(3, y + 11, scale_label(top, total), _SMALL)
-        drawn += _text(3, y + upper + 15, load_label(device), _SMALL)
-        y += height
+    if chart := frame.charts.get(memory.uuid):
+        figure = f"{format_size(memory.used)} of {format_size(memory.total)}"
+        drawn += _text(width, 12, figure, 'text-anchor="end"')
+        drawn += f'<svg y="{y}" width="{width:g}" height="{chart.height}">{chart.svg}</svg>'
+        y += chart.height
         keys += [f"{part.name} {format_size(part.size)}" for part in parts(memory) if part.size]
         keys.append(f"free {format_size(memory.free)}")
     for line in _wrap(keys, width):
@@ -91,7 +52,7 @@ def _card(device: Sampled, frame: Frame, width: float) -> tuple[str, int]:
 
 def picture(frame: Frame) -> str:
     """Return a whole SVG document, on white so that it suits any theme."""
-    across = 2 if frame.compact else 1
+    across = 2 if is_compact(frame.snapshot) else 1
     width = (_WIDTH - _MARGIN) / across - _MARGIN
     cards = [_card(device, frame, width) for device in frame.snapshot.devices]
     body, y = "", _MARGIN
@@ -108,9 +69,9 @@ def picture(frame: Frame) -> str:
     bottom = y + 22
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom}" '
-        f'viewBox="0 0 {_WIDTH} {bottom}" font-family="sans-serif" font-size="12" fill="{_MUTED}">'
-        f'{_HATCH}<rect width="100%" height="100%" rx="8" fill="#fff" stroke="#ddd"/>{body}'
-        + _text(_MARGIN, bottom - 12, caption, f'{_SMALL} fill="{_INK}"')
+        f'viewBox="0 0 {_WIDTH} {bottom}" font-family="sans-serif" font-size="12" color="#444">'
+        f'<rect width="100%" height="100%" rx="8" fill="#fff" stroke="#ddd"/>{body}'
+        + _text(_MARGIN, bottom - 12, caption, _SMALL)
         + "</svg>"
     )
 

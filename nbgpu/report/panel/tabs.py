@@ -3,19 +3,21 @@
 import sys
 import time
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Any
 
 import ipywidgets as widgets
 
-from nbgpu import binding, log
+from nbgpu import binding, log, quiet
 from nbgpu.errors import NbgpuError
 from nbgpu.hardware import claim
 from nbgpu.holders import FreedMemory, MemoryHolders
-from nbgpu.monitor.sampler import BackgroundJob
-from nbgpu.report.devices import short_name, table_html
-from nbgpu.report.holders import holders_html
-from nbgpu.report.markup import block, muted, plain, prose
+from nbgpu.report.blocks import Muted, Paragraph
+from nbgpu.report.devices import short_name, tables
+from nbgpu.report.html import render
+from nbgpu.report.panel.live import styled
 from nbgpu.report.timeline import clock, date_and_clock
+from nbgpu.units import plain
 
 Act = Callable[[Callable[[], None]], None]  # runs an action, once no cell is running
 
@@ -25,13 +27,12 @@ _BETWEEN_CELLS = "Variables are searched between cells, while this tab is open."
 _BEST = ("Best free GPU", "auto")
 
 
-def styled(widget: Any, css_class: str) -> Any:
-    widget.add_class(css_class)
-    return widget
+def _aside(text: str) -> str:
+    return render([Paragraph(Muted(text))])
 
 
 def _sentences(text: object) -> str:
-    return block(*map(prose, str(text).splitlines()))
+    return render(map(Paragraph, str(text).splitlines()))
 
 
 def attempt(action: Callable[[], str]) -> str:
@@ -75,7 +76,11 @@ class DevicesTab:
     """`contexts` gives the GPUs on which this process has a context, without asking CUDA."""
 
     def __init__(
-        self, act: Act, bind: Callable[[str], object], contexts: Callable[[], Collection[str]]
+        self,
+        threads: ExitStack,
+        act: Act,
+        bind: Callable[[str], object],
+        contexts: Callable[[], Collection[str]],
     ) -> None:
         self._contexts = contexts
         self._table = styled(widgets.HTML(), "ng-table")
@@ -88,10 +93,10 @@ class DevicesTab:
         controls = styled(widgets.HBox([self._choice, *buttons]), "ng-controls")
         self.widget = widgets.VBox([self._table, controls, message])
 
-        self._html: str = block(muted("Asking the driver…"))
+        self._html: str = _aside("Asking the driver…")
         self._options = [_BEST]
         self._asked_at, self._bound = -_SURVEY_S, claim.bound()
-        self._job = BackgroundJob("survey", self._survey)
+        self._job = quiet.repeat(threads, "nbgpu-survey", self._survey)
         self._job.request()
 
     def _survey(self) -> None:
@@ -100,7 +105,7 @@ class DevicesTab:
             usable = [device for device in survey.devices if not device.unusable]
             named = [(plain(f"GPU {d.label} · {short_name(d)}"), d.label) for d in usable]
             self._options = [_BEST, *named, ("CPU", "cpu")]
-            return _dated(table_html(survey))
+            return _dated(render(tables(survey)))
 
         self._html = attempt(read)
 
@@ -116,33 +121,30 @@ class DevicesTab:
             chosen, self._choice.options = self._choice.value, options
             self._choice.value = chosen if any(chosen == value for _, value in options) else "auto"
 
-    def stop(self) -> None:
-        self._job.stop()
-
 
 class VariablesTab:
     def __init__(
         self, act: Act, holders: Callable[[], MemoryHolders], free: Callable[[], FreedMemory]
     ) -> None:
         self._holders = holders
-        self._table = styled(widgets.HTML(block(muted(_BETWEEN_CELLS))), "ng-table")
+        self._table = styled(widgets.HTML(_aside(_BETWEEN_CELLS)), "ng-table")
         self.message = message = styled(widgets.HTML(), "ng-message")
         tooltip = (
             "Run %gpumem free: drop the last traceback, the output cache and the pools' caches"
         )
         button = _button("Free", tooltip, act, free, message)
-        aside = widgets.HTML(muted("Never touches a variable."))
+        aside = widgets.HTML(_aside("Never touches a variable."))
         controls = styled(widgets.HBox([button, aside]), "ng-controls")
         self.widget = widgets.VBox([self._table, controls, message])
 
     def refresh(self) -> None:
         """Search the variables. Call this between cells."""
-        self._table.value = attempt(lambda: _dated(holders_html(self._holders()), _BETWEEN_CELLS))
+        self._table.value = attempt(lambda: _dated(self._holders()._repr_html_(), _BETWEEN_CELLS))
 
 
 class TimingsTab:
     def __init__(self) -> None:
-        empty = block(muted(prose("Results of `%%gputime` will show here.")))
+        empty = _aside("Results of `%%gputime` will show here.")
         self.widget = styled(widgets.HTML(empty), "ng-table")
         self._latest: object = None
 
