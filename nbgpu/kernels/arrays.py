@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from nbgpu.errors import UsageError
 from nbgpu.kernels import checks, selection, strided
 from nbgpu.kernels.cpu.array import CpuArray
-from nbgpu.kernels.device import Array
+from nbgpu.kernels.device import Array, axes_by_stride
 from nbgpu.kernels.plan import Plan
 from nbgpu.kernels.program.signature import C_TYPES
 
@@ -19,6 +19,8 @@ _INFINITY, _NAN = 1, 2  # the flags of cuda/contains.cu
 
 def to_host(array: Any) -> np.ndarray[Any, Any]:
     on_a_device = hasattr(array, "get") and hasattr(array, "strides")
+    if on_a_device and array.flags.fnc:  # Fortran order, which `get` would lose
+        return to_host(array.T).T
     try:
         return np.asarray(array.get() if on_a_device else array)
     except (TypeError, ValueError) as error:
@@ -33,7 +35,8 @@ def to_device(array: Any, *, dtype: DTypeLike | None = None) -> Array:
         dtype: the type to convert to. By default the array keeps its own.
 
     Returns:
-        A device array. One that is already there, with that dtype, is returned as it is.
+        A device array, in Fortran order if `array` is and otherwise in C order, as by
+        cupy.asarray. One that is already there, with that dtype, is returned as it is.
 
     Raises:
         UsageError: the values are not such numbers.
@@ -48,11 +51,12 @@ def to_device(array: Any, *, dtype: DTypeLike | None = None) -> Array:
         raise UsageError(f"A device holds booleans, integers and floats, not {host.dtype}.")
     if wanted is None:
         wanted = checks.dtype(host.dtype.newbyteorder("="))
-    return device.upload(host.astype(wanted, copy=False))
+    converted = host.astype(wanted, copy=False)
+    return device.upload(converted.T).T if host.flags.fnc else device.upload(converted)
 
 
 # A pickled array is loaded onto whichever device is current by then.
-copyreg.pickle(CpuArray, lambda array: (to_device, (array.get(),)))
+copyreg.pickle(CpuArray, lambda array: (to_device, (to_host(array),)))
 
 
 def empty(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
@@ -73,7 +77,7 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
 
 def _in_memory_order(x: Array) -> Array:
     """Order does not matter to a search, and most views are then one long row."""
-    x = x.transpose(sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis])))
+    x = x.transpose(axes_by_stride(x))
     return x.reshape(-1) if x.flags.c_contiguous else x
 
 

@@ -19,14 +19,14 @@ FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 STORABLE = tuple(C_TYPES)
 
 
-def one_of(choices: Collection[object]) -> str:
+def listed(choices: Collection[object], word: str = "or") -> str:
     *others, last = map(str, choices)
-    return f"{', '.join(others)} or {last}" if others else last
+    return f"{', '.join(others)} {word} {last}" if others else last
 
 
 def choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise UsageError(f"{name} must be {one_of([repr(c) for c in choices])}, not {value!r}.")
+        raise UsageError(f"{name} must be {listed([repr(c) for c in choices])}, not {value!r}.")
     return value
 
 
@@ -69,7 +69,7 @@ def dtype(value: Any, allowed: Collection[np.dtype[Any]] = STORABLE) -> np.dtype
         value = np.dtype(value)
         if value in allowed:
             return value  # type: ignore[no-any-return]
-    raise UsageError(f"dtype must be {one_of(allowed)}, not {value}.")
+    raise UsageError(f"dtype must be {listed(allowed)}, not {value}.")
 
 
 def array(
@@ -85,7 +85,7 @@ def array(
         )
     if value.dtype not in dtypes:
         raise UsageError(
-            f"{name} must be {one_of(dtypes)}, not {value.dtype}. "
+            f"{name} must be {listed(dtypes)}, not {value.dtype}. "
             f"Convert it with `{name}.astype('{next(iter(dtypes))}')`."
         )
     if axes:

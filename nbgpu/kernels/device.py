@@ -18,12 +18,13 @@ NULL = np.uint64(0)  # a null pointer, as a launch takes it
 MAX_SHARED = 227 * 1024  # on the GPUs that have most
 
 
+def axes_by_stride(array: Array) -> list[int]:
+    """Return the axes in the order in which they lie in memory, the outermost first."""
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
 class Launcher(ABC):
     """A compiled kernel."""
-
-    # Known on the CPU only. A GPU's compiler enforces its own limit on shared memory.
-    shared_bytes: int | None = None  # of its `__shared__` arrays of fixed size
-    parameter_sizes: Sequence[int] = ()
 
     @abstractmethod
     def __call__(
@@ -49,10 +50,6 @@ class Backend(ABC):
     @abstractmethod
     def upload(self, host: NDArray[Any]) -> Array:
         """Return a contiguous copy of a host array."""
-
-    @abstractmethod
-    def download(self, array: Array) -> NDArray[Any]:
-        """Wait for the queued work, and return a contiguous copy on the host."""
 
     @abstractmethod
     def clear(self, array: Array) -> None:

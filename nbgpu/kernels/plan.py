@@ -76,16 +76,6 @@ class Plan:
         if all(grid):
             self.then(launcher(self.device, program), grid, block, exact)
 
-    def launch_each(self, program: Program, count: int, *arguments: Any) -> None:
-        """Launch a thread for each of `count` elements."""
-        threads = self.tuning.threads
-        self.launch(program, ceil_div(count, threads), threads, *arguments)
-
-    def launch_rows(self, program: Program, count: int, *arguments: Any) -> None:
-        """Launch a line of threads for each of `count` rows."""
-        block = self.tuning.row_block
-        self.launch(program, ceil_div(count, block[1]), block, *arguments)
-
     def run(self) -> None:
         steps, self._steps = self._steps, []
         for step in steps:

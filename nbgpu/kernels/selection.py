@@ -14,7 +14,7 @@ from nbgpu.kernels.cpu.device import CpuDevice
 from nbgpu.kernels.device import Backend
 from nbgpu.kernels.gpu import GpuDevice
 
-_starting = threading.Lock()
+lock = threading.RLock()  # for what threads must do in turn: starting a device, or a draw
 _cpu: CpuDevice | None = None
 
 
@@ -52,7 +52,7 @@ def _gpu() -> GpuDevice:
 
 def _start_cpu() -> CpuDevice:
     global _cpu
-    with _starting:
+    with lock:
         if _cpu is None:
             _cpu = CpuDevice()
             frameworks.register(Adapter(_cpu))
@@ -69,8 +69,8 @@ def current_device() -> DeviceInfo:
 
 
 def _unlock_in_child() -> None:
-    global _starting
-    _starting = threading.Lock()
+    global lock
+    lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

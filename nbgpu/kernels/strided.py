@@ -21,7 +21,6 @@ def launch(plan: Plan, name: str, view: Array, result: Array, **defines: int | s
     missing = AXES - view.ndim
     shape, strides = (1,) * missing + view.shape, (0,) * missing + view.strides
     segments = shape[0] * shape[1] * shape[2] * ceil_div(shape[3], SEGMENT)
-    program = shipped(
-        name, exact=False, ROW_THREADS=plan.tuning.row_block[0], SEGMENT=SEGMENT, **defines
-    )
-    plan.launch_rows(program, segments, view, result, *shape, *strides)
+    block = plan.tuning.row_block  # a line of threads for each segment
+    program = shipped(name, exact=False, ROW_THREADS=block[0], SEGMENT=SEGMENT, **defines)
+    plan.launch(program, ceil_div(segments, block[1]), block, view, result, *shape, *strides)

@@ -1,20 +1,31 @@
 """The report of `Kernel.check`: its faults, and each line's requests and transactions."""
 
-from collections.abc import Iterator
-
-from nbgpu.kernels.checker.report import Access, CheckReport, Fault
-from nbgpu.report import markup
-from nbgpu.report.markup import Html, plain, plural
-from nbgpu.result import as_html, as_text
+from nbgpu.kernels.checker.report import Access, CheckReport
+from nbgpu.report.blocks import (
+    GREEN,
+    ORANGE,
+    RED,
+    Badge,
+    Blocks,
+    Cell,
+    Code,
+    Paragraph,
+    Strong,
+    Table,
+)
+from nbgpu.result import layout
+from nbgpu.units import plural
 
 _HEADER = ("Line", "Memory", "Requests", "Transactions", "Each", "", "Source")
 _NUMBERS = (0, 2, 3, 4)
-_SOURCE_WIDTH = 60
 _WASTEFUL = 1.5  # times the fewest transactions. A row that starts in mid-sector stays below it
 _KINDS = {
     "out-of-bounds": "Out of bounds",
     "race": "Race",
     "uninitialized": "Uninitialized read",
+    "endless": "Endless loop",
+    "stack-overflow": "Stack overflow",
+    "no-effect": "No effect",
     "barrier": "Missed barrier",
 }
 _WASTE = {"global": "uncoalesced", "shared": "bank conflicts"}
@@ -29,66 +40,32 @@ def _summary(report: CheckReport) -> str:
     where = plural(report.blocks, "block")
     if report.remark:
         where = f"part of a launch of {where}"
-    return f"{plain(report.name)}: {found} in {where}."
+    return f"{report.name}: {found} in {where}."
 
 
-def _title(fault: Fault) -> str:
-    return f"{_KINDS[fault.kind]} on line {fault.line}"
-
-
-def _row(access: Access) -> list[str]:
-    waste = ""
+def _row(access: Access) -> list[Cell]:
+    waste: Cell = ""
     if access.transactions > _WASTEFUL * access.fewest:
-        waste = f"{_WASTE[access.space]}: {access.fewest / access.requests:.3g} would do"
+        fewest = access.fewest / access.requests
+        waste = Badge(f"{_WASTE[access.space]}: {fewest:.3g} would do", ORANGE)
     counts = f"{access.requests:,}", f"{access.transactions:,}"
     each = f"{access.transactions / access.requests:.3g}"
-    return [
-        str(access.line),
-        access.space,
-        *counts,
-        each,
-        waste,
-        plain(access.source, _SOURCE_WIDTH),
-    ]
+    return [str(access.line), access.space, *counts, each, waste, Code(access.source)]
 
 
-def _legend(report: CheckReport) -> Iterator[str]:
-    if spaces := {access.space for access in report.accesses}:
-        yield "A request is one load or store by a warp. These are counts, not times."
-        yield from (rule for space, rule in _RULES.items() if space in spaces)
+def _legend(report: CheckReport) -> str:
+    spaces = {access.space for access in report.accesses}
+    rules = " ".join(rule for space, rule in _RULES.items() if space in spaces)
+    return f"A request is one load or store by a warp. These are counts, not times. {rules}"
 
 
-@as_text.register
-def _report_text(report: CheckReport) -> str:
-    parts = [f"{_summary(report)} {plain(report.remark)}".rstrip()]
-    parts += [f"{_title(f)}: {plain(f.source)}\n  {plain(f.text)}" for f in report.faults]
-    if report.accesses:
-        table = markup.text_table([_HEADER, *map(_row, report.accesses)], _NUMBERS)
-        parts.append("\n".join([table, *_legend(report)]))
-    return "\n\n".join(parts)
-
-
-def _code(text: str) -> Html:
-    return Html(f'<code style="white-space:pre">{markup.escape(text)}</code>')
-
-
-def _fault_html(fault: Fault) -> Html:
-    title = Html(f"<b>{_title(fault)}</b> {_code(plain(fault.source, 2 * _SOURCE_WIDTH))}")
-    style = f"border-left:3px solid {markup.RED};padding:2px 10px;margin:6px 0;max-width:60em"
-    return Html(f'<div style="{style}">{markup.block(title, markup.prose(fault.text))}</div>')
-
-
-@as_html.register
-def _report_html(report: CheckReport) -> str:
-    colour = markup.RED if report.faults else markup.ORANGE if report.remark else markup.GREEN
-    rows = [
-        [*cells, waste and markup.badge(waste, markup.ORANGE), _code(source)]
-        for *cells, waste, source in map(_row, report.accesses)
-    ]
-    return markup.block(
-        markup.badge(_summary(report), colour),
-        markup.prose(report.remark),
-        *map(_fault_html, report.faults),
-        markup.html_table([_HEADER, *rows], _NUMBERS) if rows else "",
-        *map(markup.muted, _legend(report)),
-    )
+@layout.register
+def _(report: CheckReport) -> Blocks:
+    colour = RED if report.faults else ORANGE if report.remark else GREEN
+    yield Paragraph(Badge(_summary(report), colour), report.remark)
+    for fault in report.faults:
+        title = Strong(f"{_KINDS[fault.kind]} on line {fault.line}:")
+        yield Paragraph(title, Code(fault.source), stripe=RED)
+        yield Paragraph(fault.text, stripe=RED)
+    rows = list(map(_row, report.accesses))
+    yield Table(_HEADER, rows, right=_NUMBERS, caption=_legend(report))

@@ -1,7 +1,7 @@
 """The devices that the numeric tests run on.
 
-Besides the CPU as it ships, the CPU also runs the GPU's launch plan, with each block's threads
-in both orders, and the plan of a processor with narrower vectors.
+Besides the CPU as it ships, the CPU also runs the GPU's launch plan, and that of a processor
+with narrower vectors.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from cuda_kernels.nvrtc import compile_for_gpu
 
-from nbgpu.kernels import selection, tuning
+from nbgpu.kernels import CompileError, selection, tuning
 from nbgpu.kernels.cpu import compiler
 from nbgpu.kernels.cpu.array import CpuArray
 from nbgpu.kernels.cpu.device import CpuDevice
@@ -25,11 +25,10 @@ from standin import setup_cupy
 class StrictDevice(CpuDevice):
     """New arrays hold NaNs and end at a forbidden page, so that no stray access goes unseen."""
 
-    def __init__(self, plan=None, reverse_threads=False):
+    def __init__(self, plan=None):
         super().__init__()
         self.tuning = plan or self.tuning
         self.has_blas = plan is tuning.GPU
-        self.reverse_threads = reverse_threads
         self.launched = []
         submit = self.stream.submit
 
@@ -61,7 +60,6 @@ DEVICES = {
     "cpu": StrictDevice,
     "narrow-cpu": lambda: StrictDevice(tuning.for_cpu(4)),
     "gpu-plan": lambda: StrictDevice(tuning.GPU),
-    "gpu-plan-reversed": lambda: StrictDevice(tuning.GPU, reverse_threads=True),
     "gpu": GpuDevice,
 }
 _REAL_GPU = pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.needs("cupy")])
@@ -80,7 +78,10 @@ def _build_for_both(program, *options, build=compiler.build_kernel):
     library = build(program, *options)
     is_shipped = (SOURCES / f"{program.name}.cu").exists()  # test_gpu_path.py has those
     if not is_shipped and program.source not in _compiled_for_gpu:
-        compile_for_gpu(program)
+        try:
+            compile_for_gpu(program)
+        except CompileError as error:  # which a test might take for the CPU's
+            pytest.fail(str(error))
         _compiled_for_gpu.add(program.source)
     return library
 
@@ -100,7 +101,7 @@ def use(monkeypatch):
     return select
 
 
-@pytest.fixture(params=["cpu", "narrow-cpu", "gpu-plan", "gpu-plan-reversed", _REAL_GPU])
+@pytest.fixture(params=["cpu", "narrow-cpu", "gpu-plan", _REAL_GPU])
 def device(request, use):
     return use(request.param)
 

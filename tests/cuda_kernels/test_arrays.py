@@ -46,6 +46,14 @@ def test_transfers_copy(shipped_device):
     assert (float(array[2]), f"{array[1]:.1f}", len(array)) == (2, "1.0", 3)
 
 
+def test_a_fortran_layout_survives_a_pickle_and_a_change_of_device(use):
+    use("cpu")
+    array = to_device(np.arange(6).reshape(2, 3).T)
+    use("gpu-plan")
+    for moved in (to_device(array), pickle.loads(pickle.dumps(array))):
+        assert moved.strides == array.strides == (8, 24) and moved.tolist() == array.tolist()
+
+
 def test_zeros_clears_reused_memory(shipped_device):
     to_device(np.ones(100_003, np.float32))
     zeros = kernels.zeros(100_003)

@@ -18,7 +18,8 @@ from nbgpu.kernels import Kernel, checker
 # Cases share a kernel, and so one build. Each has two blocks of 64 threads, and 100 elements.
 FRAME = """
 __device__ void wait() { __syncthreads(); }
-__constant__ float table[4];
+__device__ int down(int n) { return n == -1 ? 0 : down(n / 2); }
+__constant__ float table[4], cube[2][3][4];
 __device__ int counter;
 extern "C" __global__ void cases(int which, float* x, const float* in, char* bytes) {
   __shared__ float s[64], tile[4][8];
@@ -50,7 +51,32 @@ WRONG = {
     "long memcpy": ("if (!i) memcpy(x, in, 1 << 20); //", "out-of-bounds", "1048576 bytes from"),
     "null": ("*nothing = 1; //", "out-of-bounds", "address 0x0, which is in no array"),
     "misaligned": ("mine = (float4(*(float4*)(in + 1))).x; //", "out-of-bounds", "multiple of 16"),
-    "endless by overrun": ("while (in[i] != 1) i++; //", "out-of-bounds", r"`in\[100\]`"),
+    "past the last row's end": ("if (!t) tile[3][8] = 0; //", "out-of-bounds", r"`tile\[3\]\[8\]`"),
+    "into the next row": (
+        "if (t < 9) tile[1][t] = 0; //",
+        "out-of-bounds",
+        r"`tile\[1\]\[8\]`, but",
+    ),
+    "before a row": ("if (!t) tile[2][t - 1] = 0; //", "out-of-bounds", r"\[2\]\[-1\]`.*first thr"),
+    "middle axis": (
+        "mine = cube[i / 128][t % 4][1]; //",
+        "out-of-bounds",
+        r"`cube\[0\]\[3\]\[1\]`",
+    ),
+    "never below zero": (
+        "for (int d = 16; d >= 0; d /= 2) { //\nfor (int k = 0; k < 99; k++) mine += 1;\n"
+        "mine += __shfl_down_sync(~0u, mine, d); }",
+        "endless",
+        "does not end: thread .* keeps looping here",
+    ),
+    "wrong counter": (
+        "for (int k = 0; k < 3; k++)\nfor (int j = 0; j < 3; k++) //\nmine += in[j];",
+        "endless",
+        "what the condition tests",
+    ),
+    "endless recursion": ("mine = down(t); //", "stack-overflow", "overflows its stack"),
+    "same value": ("if (i < 32) *x = 32; //", "race", "^(?!.*atomic).*Let one thread write it"),
+    "update in two steps": ("if (i < 2) { mine = *x;\n*x = mine + 1; } //", "race", "atomicAdd"),
     "histogram": ("x[i % 10] += 1; //", "race", r"block 0 writes `x\[\d\]`.*block 1.*atomicAdd"),
     "one word": ("if (!t) counter = i; //", "race", "`counter`, and thread 0 of block 1"),
     "one byte": ("if (i < 2) bytes[3] = i; //", "race", r"`bytes\[3\]`"),
@@ -151,6 +177,7 @@ WRONG = {
     "not in the mask": ("__ballot_sync(0xffff, 1); //", "barrier", "Thread 16 .* leaves out its"),
 }
 RIGHT = {
+    "flat through a pointer": "float* flat = &tile[0][0]; if (t < 32) flat[t] = down(-1);",
     "guarded": "if (i < 100) x[i] += in[i] + in[0] + table[t % 4];",
     "returned": "if (t >= 50) return; s[t] = 1; wait(); mine = s[49 - t]; __syncwarp();",
     "returned in turn": "for (int n = 32; n; n /= 2) { wait(); if (t >= n) return; }",
@@ -197,6 +224,7 @@ TRAFFIC = {
 }
 OTHERS = {
     "endless": "while (t < 64) {}",
+    "endless by overrun": "while (in[i] != 1) i++;",
     "asserts": "assert(i != 70);",
     "crashes by overrun": "if (!i) x[0] = 7 / (int)in[100];",
     "two mistakes": "x[i] = 1;\nmine = s[t];",
@@ -210,6 +238,8 @@ CASES = Kernel(CASES_SOURCE, "cases")
 
 
 def line_of(name):
+    if name == "endless recursion":
+        return FRAME.partition(" down(")[0].count("\n") + 1
     before = CASES_SOURCE.partition(OPENINGS[name])[0] + BODIES[name].partition("//")[0]
     return before.count("\n") + 2
 
@@ -227,6 +257,7 @@ def check(name, grid=2, **arrays):
 @pytest.fixture(autouse=True)
 def device(request, use, monkeypatch):
     monkeypatch.setattr(checker, "MAX_STEPS", 3_000_000)
+    monkeypatch.setattr(checker, "MAX_LOOP_STEPS", 3_000_000)
     if not request.node.get_closest_marker("gpu"):
         use("plain")
 
@@ -311,10 +342,48 @@ def test_a_large_launch_is_sampled_with_its_end():
     assert check("guarded", grid=0).ok
 
 
+def test_an_endless_loop_is_reported_with_the_faults_before_it():
+    report = check("endless by overrun")
+    assert [fault.kind for fault in report.faults] == ["endless", "out-of-bounds"]
+    assert "does not end" in report.remark and "Endless loop on line" in str(report)
+
+
+SLIPS = """__device__ float half_of(float v) { if (v > 0) return v / 2;
+} // uninitialized: does not return a value
+__global__ void slips(float* x, int n) {
+  float sum, some, *place;
+  for (int k = 0; k < n; k++) sum += x[k]; // uninitialized: `sum`
+  if (n > 0) some = 1;
+  x[0] = some + half_of(sum); // uninitialized: `some`
+  __syncthreads; // no-effect: brackets
+  fmaxf(x[0], 0); // no-effect: Assign its result
+  max(n, 0); // no-effect: Assign its result
+  x[1] == 1; // no-effect: use `=`
+  *place = 1; // uninitialized: `place`
+}
+__device__ int sign(int n) { if (n) return 1; assert(false); }
+__global__ void idioms(float* x, int n) {
+  float first, mine, whole;
+  if (threadIdx.x == 0) first = x[0];
+  first = __shfl_sync(~0u, first, 0);
+  if (threadIdx.x < n) mine = x[threadIdx.x];
+  __syncthreads();
+  modff(first, &whole);
+  if (threadIdx.x < n) x[threadIdx.x] = mine + whole + sign(n);
+}"""
+
+
+def test_what_the_compiler_knows_is_a_fault_of_the_kernel_that_has_it():
+    lines = enumerate(SLIPS.split("\n"), 1)
+    expected = [(n, *line.split("// ")[1].split(": ")) for n, line in lines if "//" in line]
+    report = Kernel(SLIPS, "slips").check(1, 1, (kernels.zeros(2), 2))
+    found = [fault for fault in report.faults if fault.kind != "out-of-bounds"]
+    assert [(fault.line, fault.kind) for fault in found] == [each[:2] for each in expected], report
+    assert all(each[2] in fault.text for each, fault in zip(expected, found, strict=True)), report
+    assert Kernel(SLIPS, "idioms").check(1, 32, (kernels.zeros(2), 2)).ok
+
+
 def test_what_cannot_be_checked_is_refused(monkeypatch):
-    monkeypatch.setattr(checker, "MAX_BLOCK_STEPS", 10_000_000)
-    with pytest.raises(UsageError, match=f"running, on line {line_of('endless')}. The loop is end"):
-        check("endless")
     with pytest.raises(DeviceError, match=r"assert\(i != 70\).* thread \(6, 0, 0\) of block \(1"):
         check("asserts")
     if platform.machine() == "x86_64":  # where dividing by zero traps
@@ -333,7 +402,7 @@ def test_ctrl_c_ends_an_endless_check(kernel):
     notebook.run(
         f"""from nbgpu import kernels
 from nbgpu.kernels import checker
-checker.MAX_BLOCK_STEPS = 2**62
+checker.MAX_LOOP_STEPS = 2**60
 x, cases = kernels.zeros(100), kernels.Kernel({CASES_SOURCE!r}, "cases")
 def check(which): return cases.check(1, 64, (which, x, x, x.astype("int8")))
 check(0)"""

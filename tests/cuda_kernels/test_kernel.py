@@ -1,16 +1,19 @@
 import pickle
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cuda_kernels.nvrtc import compile_for_gpu
 
 from nbgpu import kernels
-from nbgpu.errors import DeviceError, NbgpuWarning, UsageError
+from nbgpu.errors import DeviceError, UsageError
 from nbgpu.kernels import CompileError, Kernel, to_device
-from nbgpu.kernels.cpu import compiler
+from nbgpu.kernels.cpu import compiler as cpu_compiler
+from nbgpu.kernels.kernel import types
 from nbgpu.kernels.program import Program
 
-BUILD_FOR_THE_CPU_ONLY = compiler.build_kernel  # the fixtures add NVRTC
+BUILD_FOR_THE_CPU_ONLY = cpu_compiler.build_kernel  # the fixtures add NVRTC
 SAXPY = """
 extern "C" __global__ void saxpy(float a, const float* x, float *__restrict__ y, int n) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -86,47 +89,68 @@ def test_mathematics_atomics_and_templates(shipped_device):
     assert counts.tolist() == [32000, 499]
 
 
-def test_an_array_that_a_template_would_misread_gets_a_warning(cpu):
-    doubles, counts = kernels.zeros(11, "float64"), kernels.zeros(2, "int32")
-    with pytest.warns(NbgpuWarning, match=r"`T\* out` points to float32.* float64 array") as caught:
-        Kernel(LIBRARY, "library<float>")(0, 1, (doubles, 2, counts, 0, True))
-    assert caught[0].filename == __file__
+# Each declaration, and the dtype of the array that it takes.
+POINTERS = {
+    "const real* a": "float64",
+    "T* b": "int16",
+    "WORD* c": "uint32",
+    "long long unsigned int* d": "uint64",
+    "short signed const* e": "int16",
+    "unsigned*": "uint32",
+    "std::int64_t* __restrict__ f": "int64",
+    "input g": "float32",
+    "real (*h)[2]": "float64",
+    "row* i": "float32",
+    "const float4* j": "float32",
+    "half2* k": "float16",
+    "space::byte l[]": "uint8",
+    "const char* m": "uint8",
+    "Box<real>::type* n": "float64",
+}
+SPELLINGS = f"""#include <cuda_fp16.h>
+#define WIDE
+#ifdef WIDE
+typedef double real;
+#else
+typedef float real;
+#endif
+#define WORD unsigned
+#define N 256
+typedef const float *input;
+typedef float row[4];
+namespace space {{ using byte = unsigned char; }}
+template <class U> struct Box {{ using type = U; }};
+__constant__ real scale[2];
+template <class T> __global__ void spelled({", ".join(POINTERS)}, void* any, real* out, real x) {{
+  *out = x * scale[1] + g[1];
+}}"""
 
 
-@pytest.mark.parametrize(
-    ("before", "name", "dtype"),
-    [
-        ("typedef unsigned int word; using T = word;", "k", "uint32"),
-        ("#define T float  // or double\n", "k", "float32"),
-        ("template <int N = 2, typename T = int> static", "k<(1, 3), long long>", "int64"),
-        ("typedef int T; template <class T = float>", "k<>", None),
-        ("template <class T> T f(T x) { return x; } typedef half T;", "k", "float16"),
-        ("#if WIDE\ntypedef double T;\n#else\ntypedef float T;\n#endif\n", "k", None),
-        ("typedef float* T;", "k", None),
-        ("#if WIDE\ntypedef float T[4];\n#else\ntypedef float T;\n#endif\n", "k", None),
-        ("#define T U\n#define U T\n", "k", None),
-    ],
-)
-def test_types_are_read_through_their_other_names(before, name, dtype):
-    source = before + " __global__ void k(const T* __restrict__ x, T y, Pair<T> z) {}"
-    parameters = Program(source, name).signature.parameters
-    found = [None if each.dtype is None else each.dtype.name for each in parameters]
-    assert found == [dtype, dtype, None]
+@pytest.mark.parametrize("compiler", ["clang", pytest.param("NVRTC", marks=pytest.mark.cupy)])
+def test_the_compiler_says_what_every_spelling_means(cpu, compiler):
+    asked = cpu if compiler == "clang" else SimpleNamespace(compile=compile_for_gpu)
+    program = Program(SPELLINGS, "spelled<short>")
+    *found, any_, _, x = types.resolve(
+        asked, program, "spelled<short>", program.signature.parameters
+    )
+    assert {each.declaration: each.dtypes[-1] for each in found} == POINTERS
+    assert all(each.pointer for each in (*found, any_)) and not any_.dtypes
+    assert [each.name for each in found if not each.writable] == ["a", "e", "g", "j", "m"]
+    assert (x.pointer, x.dtype, x.size) == (False, "float64", 8)
 
 
-def test_reverse_order_exposes_a_missing_barrier(use):
-    source = """__global__ void share(int* out) {
-      __shared__ int value;
-      if (threadIdx.x == 0) value = blockIdx.x + 1;
-      out[blockIdx.x * blockDim.x + threadIdx.x] = value;
-    }"""
-    correct = {}
-    for name in ("gpu-plan", "gpu-plan-reversed"):
-        use(name)
-        out = kernels.empty((2, 4), "int32")
-        Kernel(source, "share")(2, 4, (out,))
-        correct[name] = out.tolist() == [[1] * 4, [2] * 4]
-    assert correct == {"gpu-plan": True, "gpu-plan-reversed": False}
+def test_an_array_that_would_be_misread_is_refused(refused):
+    spelled, out = Kernel(SPELLINGS, "spelled<short>"), kernels.zeros(1, "float64")
+    good = [to_device([0, 1, 0, 0], dtype=dtype) for dtype in POINTERS.values()]
+    wrong = kernels.zeros(4, "int32")
+    for position, dtype in enumerate(POINTERS.values()):
+        args = *good[:position], wrong, *good[position + 1 :], wrong, out, 0.1
+        refused(UsageError, f"{dtype}, not int32", lambda args=args: spelled(1, 1, args))
+    spelled.set_constant("scale", np.float32([0, 3]))
+    spelled(1, 1, (*good, wrong, out, 0.1))
+    assert out.item() == 1.3
+    doubled = Kernel("#define float double\n" + SAXPY, "saxpy")
+    refused(UsageError, "must be float64", lambda: doubled(1, 1, (1, good[7], good[7], 1)))
 
 
 @pytest.mark.parametrize(
@@ -152,6 +176,8 @@ def test_a_compile_error_has_the_users_line_number(shipped_device, source, line)
         ("#include <cub/cub.cuh>\n__global__ void k() {}", "no <cub/cub.cuh>"),
         ("#include <vector>\n__global__ void k() { std::vector<int> v; }", "only mathematics"),
         ("__global__ void k() { __shfl_down(1, 1); }", "ends in `_sync`"),
+        ("__global__ void k() { __shfl_down_sync(1, 1); }", "takes a mask first"),
+        ("__global__ void k() { int x; atomicAdd(x, 1); }", r"address first.*atomicAdd\(&sums"),
         ("__global__ void k() { half x; }", "needs `#include <cuda_fp16.h>`"),
         ("__global__ void k() { __shared__ int s[blockDim.x]; }", "must be a constant"),
         ("void f() {}\nvoid f() {}\n__global__ void k() {}", ":2: error: redefinition of 'f'"),
@@ -166,23 +192,58 @@ def test_what_the_cpu_cannot_run_does_not_compile(cpu, source, pattern):
         Kernel(source, "k")(1, 1)
 
 
-@pytest.mark.parametrize(
-    ("above", "body", "problem"),
-    [
-        ("", "__shared__ float n = 2; x[0] = n;", "cannot have an initializer"),
-        ("", "if (threadIdx.x = 0) {} x[0] = 2;", "read-only"),
-        ("__host__ void f() {}", "x[0] = 2;", "for the host alone"),
-        ("#include <stdarg.h>", "x[0] = 2;", "no <stdarg.h>"),
-        ("__device__ float __saturatef(float v) { return v; }", "x[0] = __saturatef(2);", "Remove"),
-        ("const int warpSize = 2;", "x[0] = warpSize;", "already defines `warpSize`"),
-    ],
-)
-def test_what_only_the_cpu_compiles_runs_with_a_warning(cpu, monkeypatch, above, body, problem):
-    monkeypatch.setattr(compiler, "build_kernel", BUILD_FOR_THE_CPU_ONLY)
+REFUSED = {
+    "cannot have an initializer": ("", "__shared__ float n = 2; x[0] = n;"),
+    "Have a thread write": ("", "__shared__ float s[2]{}; x[0] = s[0];"),
+    "read-only": ("", "if (threadIdx.x = 0) {}"),
+    "for the host alone": ("__host__ void f() {}", ""),
+    "no <stdarg.h>": ("#include <stdarg.h>", ""),
+    "sizes of a launch": ("", "warpSize = 3;"),
+    "indices": ("", "++blockIdx.x;"),
+    "outside the function": ("", "__constant__ float c[2]; x[0] = c[0];"),
+    "calls these `__popc`": ("", "x[0] = __builtin_popcount(x[0]);"),
+    "zero size": ("", "float none[0];"),
+    "redefinition of 'float3'": ("struct float3 { float x, y, z; };", ""),
+    "too much constant data": ("__constant__ float c[16385];", "x[0] = c[(int)x[0]];"),
+    "too much shared data: 49,156 bytes": (
+        "",
+        "__shared__ float s[12289]; s[(int)x[0]] = 1; __syncthreads(); x[0] = s[(int)x[1]];",
+    ),
+}
+
+
+@pytest.mark.parametrize("problem", REFUSED)
+@pytest.mark.parametrize("compiler", ["clang", pytest.param("NVRTC", marks=pytest.mark.cupy)])
+def test_what_a_gpu_refuses_does_not_compile_for_the_cpu(cpu, monkeypatch, compiler, problem):
+    monkeypatch.setattr(cpu_compiler, "build_kernel", BUILD_FOR_THE_CPU_ONLY)
+    source = "{}\n__global__ void k(float* x) {{ {} }}".format(*REFUSED[problem])
+    with pytest.raises(
+        CompileError, match=f"(?s)k does not compile.*{problem * (compiler == 'clang')}"
+    ):
+        if compiler == "clang":
+            Kernel(source, "k")(1, 1, (kernels.zeros(2),))
+        else:
+            compile_for_gpu(Program(source, "k"), "sm_80")
+
+
+def test_code_that_is_left_out_or_only_looks_refused_compiles(cpu):
+    source = """#if 0
+    __host__ void f() { __shared__ int s = 0; }
+    #endif
+    struct Place { uint3 threadIdx; };
+    __global__ void k(float* x) { Place p; p.threadIdx.x = 2; *x = p.threadIdx.x; }"""
     x = kernels.zeros(1)
-    with pytest.warns(NbgpuWarning, match=f"k would not compile on a GPU: .*{problem}"):
-        Kernel(f"{above}\n__global__ void k(float* x) {{ {body} }}", "k")(1, 1, (x,))
-    assert x.get()[0] == 2
+    Kernel(source, "k")(1, 1, (x,))
+    assert x.item() == 2
+
+
+def test_a_source_may_replace_a_built_in_as_with_nvrtc(shipped_device):
+    source = """const int warpSize = 2;
+    __device__ float __saturatef(float v) { return v; }
+    __global__ void k(float* x) { *x = __saturatef(warpSize); }"""
+    x = kernels.zeros(1)
+    Kernel(source, "k")(1, 1, (x,))
+    assert x.item() == 2
 
 
 def test_bad_launches_are_refused(refused):

@@ -8,8 +8,8 @@ import pytest
 from cuda_kernels.course import LESSONS, SOURCE
 
 from nbgpu import kernels
-from nbgpu.errors import DeviceError, NbgpuWarning, UsageError
-from nbgpu.kernels import CompileError, Kernel, to_device
+from nbgpu.errors import DeviceError, UsageError
+from nbgpu.kernels import Kernel, to_device
 
 HEADERS = "cmath cstdio cstdint float.h limits.h stdlib.h math_constants.h cuda_fp16.h"
 HEADERS += " algorithm iostream limits cublas_v2.h torch/extension.h"  # left over from host code
@@ -78,12 +78,10 @@ GATHER = """extern "C" __global__ void gather(const float* x, float* y) {
 }"""
 
 
-@pytest.mark.parametrize("name", LESSONS)
-def test_a_courses_kernels(shipped_device, monkeypatch, name):
+# On the CPU a thread that polls keeps its turn, so only a check can run that lesson.
+@pytest.mark.parametrize("name", [name for name in LESSONS if name != "waits_for_a_later_warp"])
+def test_a_courses_kernels(shipped_device, name):
     lesson = LESSONS[name]
-    # On the CPU a thread that polls keeps its turn, so the later warp has to go first.
-    reverse = name == "waits_for_a_later_warp"
-    monkeypatch.setattr(shipped_device, "reverse_threads", reverse, raising=False)
     args = lesson.on_device()
     Kernel(SOURCE, name)(lesson.grid, lesson.block, args, shared_mem=lesson.shared_mem)
     for position, expected in lesson.expected.items():
@@ -140,9 +138,9 @@ def test_a_check_finds_the_use_of_a_null_pointer(cpu):
 
 def test_order_says_what_becomes_of_a_transposed_array(shipped_device):
     x, y = to_device(np.arange(6, dtype="f4").reshape(2, 3)).T, kernels.zeros(6)
-    with pytest.warns(NbgpuWarning, match='x is in Fortran order.*order="C".*order="K"') as caught:
-        Kernel(GATHER, "gather")(1, 6, (x, y))
-    assert y.tolist() == [0, 3, 1, 4, 2, 5] and caught[0].filename == __file__
+    for args in ((x, y), (y, x), (x[::2], y)):
+        with pytest.raises(UsageError, match=r'in Fortran order.*order="C".*order="K"'):
+            Kernel(GATHER, "gather")(1, 4, args)
     for order, expected in (("K", [0, 1, 2, 3, 4, 5]), ("C", [0, 3, 1, 4, 2, 5])):
         pickle.loads(pickle.dumps(Kernel(GATHER, "gather", order=order)))(1, 6, (x, y))
         assert y.tolist() == expected
@@ -154,6 +152,15 @@ def test_order_says_what_becomes_of_a_transposed_array(shipped_device):
         Kernel(GATHER, "gather", order="F")
 
 
+def test_a_fortran_array_stays_one(shipped_device):
+    host, y = np.asfortranarray(np.arange(6).reshape(2, 3)), kernels.zeros(6)
+    x, gather = to_device(host, dtype="float32"), Kernel(GATHER, "gather", order="K")
+    for same in (x, to_device(host).astype("float32"), to_device(to_device(host), dtype="float32")):
+        gather(1, 6, (same, y))
+        assert y.tolist() == [0, 3, 1, 4, 2, 5] and same.tolist() == host.tolist()
+    assert x.copy().flags.c_contiguous and to_device(host[:, ::2]).flags.c_contiguous
+
+
 def test_each_kernel_has_its_own_constants(shipped_device):
     source = """__constant__ float mask[3];
     __global__ void show(float* x) { x[threadIdx.x] = mask[threadIdx.x]; }"""
@@ -163,7 +170,7 @@ def test_each_kernel_has_its_own_constants(shipped_device):
     one.set_constant("mask", [4])
     other(1, 3, (y,))
     assert (x.tolist(), y.tolist()) == ([1, 2, 3], [0, 0, 0])
-    with pytest.raises(CompileError, match="mask is smaller than the 16 bytes"):
+    with pytest.raises(UsageError, match="mask has 12 bytes, and these values have 16"):
         one.set_constant("mask", [5, 6, 7, 8])
     with pytest.raises(UsageError, match="It has: mask"):
         one.set_constant("filter", [1])
@@ -182,17 +189,6 @@ def test_values_of_the_wrong_size_are_refused(refused):
     }.items():
         refused(UsageError, pattern, lambda args=args: by_value(1, 1, args))
     refused(UsageError, "shared_mem must be", lambda: by_value(1, 1, (), shared_mem=2**20))
-
-
-def test_more_shared_memory_than_a_gpu_has_gets_a_warning(cpu):
-    x = kernels.zeros(4, "int32")
-    with pytest.warns(NbgpuWarning, match="65,536 bytes of shared memory. Not every GPU"):
-        Kernel(SOURCE, "scan")(1, 4, (x,), shared_mem=65536)
-    source = """__global__ void big(int* x) {
-      __shared__ int s[20000]; s[x[0]] = 1; __syncthreads(); x[0] = s[x[1]]; }"""
-    with pytest.warns(NbgpuWarning, match="80,000 bytes in `__shared__` arrays"):
-        Kernel(source, "big")(1, 1, (x,))
-    assert x[0].item() == 1
 
 
 def test_a_failed_assert_names_its_line_and_thread(cpu):

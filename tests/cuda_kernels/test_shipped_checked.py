@@ -17,7 +17,8 @@ def reports(use, monkeypatch):
 
     def checking(device, each):
         def launch(grid, block, arguments):
-            collected.append(checker.compiled(each).check(device, grid, block, arguments))
+            given = each.signature.parameters, arguments
+            collected.append(checker.compiled(each).check(device, grid, block, *given))
             launcher(device, each)(grid, block, arguments)
 
         return launch

@@ -8,27 +8,28 @@ import ctypes
 import math
 import os
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nbgpu import log
-from nbgpu.errors import DeviceError, UsageError
+from nbgpu.errors import DeviceError
 from nbgpu.kernels.checker import instrument, memory
-from nbgpu.kernels.checker.faults import Describer
-from nbgpu.kernels.checker.protocol import Finding, Job, Outcome, Problem, Site, Space, pointer
+from nbgpu.kernels.checker.faults import ENDINGS, Describer
+from nbgpu.kernels.checker.protocol import Finding, Job, Problem, Site, Space, pointer
 from nbgpu.kernels.checker.report import Access, CheckReport, Fault
 from nbgpu.kernels.cpu import compiler, ir, runtime, stream
-from nbgpu.kernels.cpu.device import as_words, parameter_sizes
+from nbgpu.kernels.cpu.device import as_words
 from nbgpu.kernels.device import NULL, Backend, Shape
 from nbgpu.kernels.errors import out_of_memory
 from nbgpu.kernels.program import Program
+from nbgpu.kernels.program.signature import Parameter
 
 # A step is about one access or one turn of a loop. A core takes about 30 million in a second.
 MAX_STEPS = 100_000_000  # after which only the last blocks are checked
-MAX_BLOCK_STEPS = 2_000_000_000  # after which one block counts as endless
+MAX_LOOP_STEPS = 100_000_000  # of all a block's threads, after which a loop counts as endless
 _MAX_FINDINGS = 4096
 _POISON = 0x4F4F4F4F4F4F4F4F  # a large number in every type
 
@@ -48,10 +49,6 @@ def _worker(process: int) -> tuple[stream.Stream, int]:
     return stream.Stream(workers=1), stacks
 
 
-def _words(rows: Sequence[Sequence[int]]) -> np.ndarray[Any, Any]:
-    return np.array(rows, np.uint64)
-
-
 class _Run:
     """One pass over a launch, on fresh copies."""
 
@@ -60,8 +57,8 @@ class _Run:
         self.counts = np.zeros((len(sites), 2, 3), np.int64)  # by site and space, as in Access
         self._findings = np.zeros((_MAX_FINDINGS, len(Finding._fields)), np.int64)
         tables = {
-            "regions": _words(copies.regions),
-            "sites": _words([site[:-1] for site in sites]),
+            "regions": np.array(copies.regions, np.uint64),
+            "sites": np.array([site[:-1] for site in sites], np.uint64),
             "counts": self.counts,
             "findings": self._findings,
             "checker": runtime.map_memory(_library().checker_size()),
@@ -72,7 +69,7 @@ class _Run:
             region_count=len(copies.regions),
             max_findings=_MAX_FINDINGS,
             max_steps=MAX_STEPS,
-            max_block_steps=MAX_BLOCK_STEPS,
+            max_loop_steps=MAX_LOOP_STEPS,
             undefined=undefined,
             stacks=stacks,
         )
@@ -112,30 +109,29 @@ class CheckedKernel:
         self._program, self._variables = program, facts["variables"]
         self._sites = [Site(*site) for site in facts["sites"]]
         self._entry = stream.Entry(program.name, start=stream.address_of(library.nbgpu_start))
-        self.parameter_sizes = parameter_sizes(program, library)
-        self.shared_bytes = ir.shared_bytes(self._variables)
+        self._warnings = facts["warnings"]
 
     def check(
         self,
         device: Backend,
         grid: Shape,
         block: Shape,
+        parameters: Sequence[Parameter],
         arguments: Sequence[Any],
         shared_mem: int = 0,
         constants: Mapping[str, bytes] | None = None,
     ) -> CheckReport:
         """Check a launch. Its arguments are as a Launcher takes them, and stay as they are."""
-        assert self._program.signature
         watched = memory.of_variables(self._program, self._variables, shared_mem, constants or {})
         regions = {}  # of the arguments that are arrays
-        for position, parameter in enumerate(self._program.signature.parameters):
+        for position, parameter in enumerate(parameters):
             if parameter.pointer and arguments[position] is not NULL:
                 regions[position] = len(watched)
                 watched.append(memory.of_array(arguments[position], parameter))
 
         def run(undefined: int = 0) -> _Run:
             try:
-                fresh = _Run(self._sites, memory.Copies(device, watched), undefined)
+                fresh = _Run(self._sites, memory.Copies(watched), undefined)
             except MemoryError:
                 size = sum(len(each.addresses) for each in watched)
                 raise out_of_memory(size, "the CPU, which checks copies of the arrays") from None
@@ -155,12 +151,12 @@ class CheckedKernel:
         if certain != findings and run(_POISON).copies.checksums() == done.copies.checksums():
             findings = certain
         describer = Describer(self._program.source.split("\n"), self._sites, watched, grid, block)
-        return self._report(done, describer.faults(findings), describer)
+        return self._report(done, describer.faults(findings, self._warnings), describer)
 
     @staticmethod
     def _learn_from(run: _Run, device: Backend, watched: list[memory.Watched]) -> bool:
         """Add to `watched` what the run found lacking. Return whether to run again."""
-        if run.job.outcome == Outcome.NEEDS_FINER_CELLS:
+        if run.job.cell_size:
             array = watched[run.job.region]
             array.cell_size = min(run.job.cell_size, array.cell_size or run.job.cell_size)
             return True
@@ -173,19 +169,13 @@ class CheckedKernel:
     def _report(self, run: _Run, faults: list[Fault], describer: Describer) -> CheckReport:
         name, blocks, checked = self._program.name, math.prod(describer.grid), run.job.blocks
         remark = ""
-        line = self._sites[run.job.site].line if self._sites else 1
         if run.failure:
-            cause = str(run.failure).splitlines()[0]
+            cause, line = str(run.failure).splitlines()[0], self._sites[run.job.site].line
             remark = f"{cause} The last line that the check saw was {line}."
             if not faults:
                 raise DeviceError(remark)
-        elif run.job.outcome == Outcome.TOO_LONG:
-            remark = f"The check gave up on a block that was still running, on line {line}."
-            if not faults:
-                raise UsageError(
-                    f"{remark} The loop is endless, waits for a later block, or has too much work "
-                    f"to check.\n    {describer.source(line)}"
-                )
+        elif any(each.problem in ENDINGS for each in run.findings):
+            remark = "The kernel does not end, so the check stopped it."
         elif checked < blocks:
             remark = (
                 f"The launch is too large to check whole, so this is a sample of {checked:,} of "
@@ -204,8 +194,4 @@ class CheckedKernel:
         ]
 
 
-def compiled(program: Program) -> CheckedKernel:
-    """Return the program as built for checking, building it at first use."""
-    if CheckedKernel not in program.launchers:
-        program.launchers[CheckedKernel] = CheckedKernel(program)
-    return program.launchers[CheckedKernel]  # type: ignore[no-any-return]
+compiled = lru_cache(maxsize=256)(CheckedKernel)

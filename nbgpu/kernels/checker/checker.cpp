@@ -11,17 +11,16 @@ namespace nbgpu {
 
 // protocol.py has the same enumerations and structures, with their descriptions.
 enum Space { GLOBAL, SHARED, UNWATCHED };
-enum Problem { OUTSIDE, MISALIGNED, STRAY, UNINITIALIZED, UNDEFINED_LANE, RACE_IN_WARP,
-               RACE_IN_BLOCK, RACE_IN_GRID, BARRIER_SKIPPED, BARRIERS_DIFFER, LANE_MISSING,
-               NOT_IN_MASK };
-enum Outcome { CRASHED, FINISHED, STOPPED, TOO_LONG, NEEDS_FINER_CELLS };
+enum Problem { OUTSIDE, MISALIGNED, STRAY, UNINITIALIZED, UNDEFINED_LANE, ENDLESS, STACK_OVERFLOW,
+               RACE_IN_WARP, RACE_IN_BLOCK, RACE_IN_GRID, BARRIER_SKIPPED, BARRIERS_DIFFER,
+               LANE_MISSING, NOT_IN_MASK };
 
 struct Cell { Stamp write, reads[2], atomics[2]; };
 struct Site { Count event, alignment, is_copy, in_block; };
 struct Region { Count space, origin, start, end; char* data; Cell* cells; Count cell_size; };
 struct Finding {
   Count problem, site, other_site, region, offset, size, block, rank, other_block, other_rank;
-  Count threads;
+  Count subscript, threads;
 };
 struct Job {
   const Launch* launch;
@@ -30,25 +29,26 @@ struct Job {
   const Site* sites;
   Counts (*counts)[2];
   Finding* findings;
-  Count max_findings, max_steps, max_block_steps, undefined;
+  Count max_findings, max_steps, max_loop_steps, undefined;
   char* stacks;
   struct Checker* checker;
   volatile Count stop;
-  Count outcome, blocks, found, site, region, cell_size;
+  Count blocks, found, site, region, cell_size;
 };
 
 constexpr int REGION_SHIFT = 48;
 constexpr Count MIDDLE = 1ull << (REGION_SHIFT - 1);  // where a region's offset is 0
 constexpr Count TURN = 1 << 11;  // accesses, after which a thread that polls lets others run
 constexpr Count THREAD_STEPS = 8, NEW_CELL_STEPS = 32;  // the latter bounds the memory used
+constexpr Count SPARE_STACK = 16 << 10;  // bytes, as the checker runs on the thread's stack too
 constexpr Count LAST_BLOCKS = 2;  // that a sample includes, as an overrun shows at the end
 
 struct Checker : Scheduler<Checker> {
   struct Progress { Count accesses, path, counted; int site; bool returned; };
 
   Job* job;
-  Count steps, step_limit, hard_limit, block_number, heap_used, undefined;
-  bool halted, faulty, out_of_step;
+  Count steps, step_limit, block_number, heap_used, undefined;
+  bool halted, skipped, out_of_step;
   Progress progress[MAX_THREADS];
   Finding* latest[1 << 12];  // by a hash of the site and the problem
   Ordering order;
@@ -58,20 +58,16 @@ struct Checker : Scheduler<Checker> {
   void run() {
     const Count total = (Count)launch->grid[0] * launch->grid[1] * launch->grid[2];
     order.block_size = launch->block[0] * launch->block[1] * launch->block[2];
-    bool skipped = false;
-    for (Count number = 0; number < total && !halted; number++) {
+    for (Count number = 0; number < total && !halted && !job->stop; number++) {
       const bool spent = steps > job->max_steps || !order.has_room(LAST_BLOCKS + 1);
       if (spent && total - number > LAST_BLOCKS) number = total - LAST_BLOCKS, skipped = true;
-      step_limit = steps + job->max_steps;
-      // After a gap, a block may wait in vain for one that was left out.
-      check_block(number, skipped ? step_limit : steps + job->max_block_steps);
-      if (job->stop) halt(STOPPED);
+      check_block(number);
     }
-    if (!halted || (skipped && job->outcome == TOO_LONG)) job->outcome = FINISHED;
   }
 
-  void check_block(Count number, Count limit) {
-    block_number = number, hard_limit = limit, out_of_step = false;
+  void check_block(Count number) {
+    block_number = number, out_of_step = false;
+    step_limit = steps + 4 * job->max_loop_steps;  // for work that is in no one loop
     order.start_block(number);
     steps += THREAD_STEPS * order.block_size;
     __builtin_memset(progress, 0, order.block_size * sizeof(Progress));
@@ -85,9 +81,7 @@ struct Checker : Scheduler<Checker> {
     job->blocks += !halted;
   }
 
-  void halt(Outcome outcome) {
-    if (!halted) halted = true, job->outcome = outcome;
-  }
+  void halt() { halted = true, leave(DONE); }
 
   void leave(State state) {
     running->state = state;
@@ -107,7 +101,6 @@ struct Checker : Scheduler<Checker> {
       if (known == end) fresh.block = block_number, job->findings[job->found++] = fresh;
       recent = known;
     }
-    faulty |= fresh.problem != UNDEFINED_LANE;
     // Findings share a bit beyond the first 64, so the count of threads is a lower bound.
     const Count bit = 1ull << (recent - job->findings) % 64;
     recent->threads += !(progress[fresh.rank].counted & bit);
@@ -116,16 +109,21 @@ struct Checker : Scheduler<Checker> {
 
   // Events in the running thread
 
-  void* on_event(Count address, Count size, int site, Count path) {
+  void* on_event(Count address, Count size, int site, Count path, Count subscript) {
     const int rank = running - threads;
     const Count event = job->sites[site].event;
     Progress& mine = progress[rank];
     job->site = site;
-    // A fault can be what keeps a loop from ending, so after one the lower limit holds.
-    if (job->stop || (++steps > step_limit && (faulty || steps > hard_limit))) {
-      halt(job->stop ? STOPPED : TOO_LONG), leave(DONE);
+    if (job->stop) halt();
+    if (++steps > step_limit || (event == LOOP && is_endless(*(Count*)address))) {
+      // After a gap, a block may wait in vain for one that was left out.
+      if (!skipped) report({ENDLESS, (Count)site, 0, 0, 0, 0, 0, (Count)rank});
+      halt();
     }
-    if (event <= REPLACE) return access(address, size, site, path, rank);
+    if (event <= REPLACE) return access(address, size, site, path, subscript, rank);
+    if (event == CALL && address < (Count)stacks + rank * STACK + SPARE_STACK) {
+      report({STACK_OVERFLOW, (Count)site, 0, 0, 0, 0, 0, (Count)rank}), halt();
+    }
     if (event == WAIT) mine.site = site, mine.path = path, mine.returned = false;
     if (event == FENCE) order.fence(rank);
     if (event == RETURN) mine.returned = true;
@@ -134,7 +132,13 @@ struct Checker : Scheduler<Checker> {
     return &(undefined = job->undefined);
   }
 
-  void* access(Count address, Count size, int site, Count path, int rank) {
+  // Each entry into a loop has its own count, which spares the loops within an endless one.
+  bool is_endless(Count& first_turn) {
+    if (!first_turn) first_turn = steps;
+    return steps - first_turn > job->max_loop_steps;
+  }
+
+  void* access(Count address, Count size, int site, Count path, Count subscript, int rank) {
     Count number = (address >> REGION_SHIFT) - 1, offset = address % (2 * MIDDLE) - MIDDLE;
     const Site& where = job->sites[site];
     if (!size) return sink;
@@ -149,8 +153,8 @@ struct Checker : Scheduler<Checker> {
       if (number == job->region_count) return refuse(STRAY, site, 0, address, size, rank);
     }
     const Region& region = job->regions[number];
-    if (offset < region.start || offset >= region.end || size > region.end - offset) {
-      return refuse(OUTSIDE, site, number, offset, size, rank);
+    if (subscript || offset < region.start || offset >= region.end || size > region.end - offset) {
+      return refuse(OUTSIDE, site, number, offset, size, rank, subscript);
     }
     if (region.space == UNWATCHED) return region.data + offset;
     const Count fit = where.alignment | size | 16, width = fit & -fit;  // of one instruction
@@ -168,8 +172,9 @@ struct Checker : Scheduler<Checker> {
   }
 
   // The access does not happen: a read gives zeros.
-  void* refuse(Problem problem, Count site, Count region, Count offset, Count size, Count rank) {
-    report({problem, site, 0, region, offset, size, 0, rank});
+  void* refuse(Problem problem, Count site, Count region, Count offset, Count size, Count rank,
+               Count subscript = 0) {
+    report({problem, site, 0, region, offset, size, 0, rank, 0, 0, subscript});
     progress[rank].returned = size > sizeof sink;
     if (size > sizeof sink) leave(DONE);
     const Count event = job->sites[site].event;
@@ -190,7 +195,7 @@ struct Checker : Scheduler<Checker> {
     if (!region.cells && reads) return;
     if (!region.cells || (offset | size) & (region.cell_size - 1)) {
       job->region = number, job->cell_size = (offset | size) & -(offset | size);
-      halt(NEEDS_FINER_CELLS), leave(DONE);
+      halt();
     }
 
     const Stamp mine = {order.now, (unsigned)rank, (unsigned)site};
@@ -298,8 +303,8 @@ NBGPU_EXPORT void checker_run(const nbgpu::Launch& launch, Count, Count, char* m
   Checker& checker = *job->checker;
   checker.job = job, checker.launch = job->launch, checker.stacks = job->stacks;
   checker.message = message;
-  checker.watch = [](Block* block, void* address, Count size, int site, Count path) {
-    return static_cast<Checker*>(block)->on_event((Count)address, size, site, path);
+  checker.watch = [](Block* block, void* address, Count size, int site, Count path, Count index) {
+    return static_cast<Checker*>(block)->on_event((Count)address, size, site, path, index);
   };
   checker.allocate = [](Block* block, Count size) -> void* {
     Checker& self = *static_cast<Checker*>(block);

@@ -4,27 +4,34 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from nbgpu.kernels.checker.memory import Watched
-from nbgpu.kernels.checker.protocol import Event, Finding, Problem, Site, Space
+from nbgpu.kernels.checker.protocol import AXES, Event, Finding, Problem, Site, Space
 from nbgpu.kernels.checker.report import Fault
+from nbgpu.kernels.checks import listed
 from nbgpu.kernels.device import Shape
+from nbgpu.units import plural
 
+ENDINGS = (Problem.ENDLESS, Problem.STACK_OVERFLOW)  # of the check
 _RACES = (Problem.RACE_IN_WARP, Problem.RACE_IN_BLOCK, Problem.RACE_IN_GRID)
 _READS = (Event.READ, Event.VOLATILE_READ)
 _WRITES = (Event.WRITE, Event.VOLATILE_WRITE)
 _WRAPPED = range(2**32 - 2**20, 2**32 + 2**20)  # indices that were negative, as unsigned
-
-
-def _and(items: Iterable[object]) -> str:
-    *others, last = map(str, items)
-    return f"{', '.join(others)} and {last}" if others else last
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+_UNSET = "uninitialized", "Give it a value where it is declared."
+_WARNINGS = {  # by clang's names: the kind of fault, and the advice
+    "uninitialized": _UNSET,
+    "sometimes-uninitialized": _UNSET,
+    "return-type": ("uninitialized", "The caller gets an undefined value. Add a `return`."),
+    "unused-result": (
+        "no-effect",
+        "The function does not change its arguments. Assign its result.",
+    ),
+    "unused-value": ("no-effect", "A call needs its brackets, and a result must be assigned."),
+    "unused-comparison": ("no-effect", "To assign, use `=`."),
+}
 
 
 def _place(number: int, shape: Shape) -> str:
@@ -46,7 +53,7 @@ class Describer:
     def source(self, line: int) -> str:
         return self.lines[line - 1].strip() if line <= len(self.lines) else ""
 
-    def faults(self, findings: Sequence[Finding]) -> list[Fault]:
+    def faults(self, findings: Sequence[Finding], warnings: Iterable[Sequence[Any]]) -> list[Fault]:
         outside = [each for each in findings if each.problem <= Problem.STRAY]
         races = [each for each in findings if each.problem in _RACES]
         absences = [each for each in findings if each.problem >= Problem.BARRIER_SKIPPED]
@@ -61,6 +68,8 @@ class Describer:
         races = [each for each in races if not self._follows_from(each, absences)]
         undefined = [each for each in findings if each.problem == Problem.UNDEFINED_LANE]
         faults = [
+            *(self._ending(each) for each in findings if each.problem in ENDINGS),
+            *(self._warning(*each) for each in warnings if self._is_mistake(*each)),
             *map(self._undefined, [] if absences else undefined[:1]),
             *map(self._outside, self._by_thread(outside)),
             *map(self._race, self._linked(races)),
@@ -122,6 +131,11 @@ class Describer:
             lines[0] <= self._line(each) <= lines[-1] for each in absences
         )
 
+    def _is_mistake(self, line: int, name: str, text: str) -> bool:
+        """CUDA's idiom for a broadcast passes a shuffle a variable that only one lane has set."""
+        is_broadcast = name == "sometimes-uninitialized" and "shfl" in self.source(line)
+        return name in _WARNINGS and not is_broadcast
+
     # Words
 
     def _fault(self, kind: str, line: int, *sentences: str) -> Fault:
@@ -150,8 +164,11 @@ class Describer:
         if array.shape == () and not index:
             return f"`{array.name}`"
         inner = (array.shape or ())[1:]
-        row, rest = divmod(index, math.prod(inner))
+        stray, from_end = divmod(finding.subscript, AXES)
+        axis = max(len(inner) + 1 - from_end, 0) if from_end else 0
+        row, rest = divmod(index - stray * math.prod(inner[axis:]), math.prod(inner))
         indices = [row, *(np.unravel_index(rest, inner) if inner else ())]
+        indices[axis] += stray
         return f"`{array.name}{''.join(f'[{each}]' for each in indices)}`"
 
     def _deed(self, finding: Finding) -> str:
@@ -164,9 +181,29 @@ class Describer:
             f"`{self.watched[each.region].name}`" for each in arrays if each.region != shown.region
         }
         lines = {line for each in group for line in self._lines(each)} - {*self._lines(shown)}
-        parts = [f"with {_and(sorted(names))}"] if names else []
-        parts += [f"on line{'s' * (len(lines) > 1)} {_and(sorted(lines))}"] if lines else []
+        parts = [f"with {listed(sorted(names), 'and')}"] if names else []
+        parts += (
+            [f"on line{'s' * (len(lines) > 1)} {listed(sorted(lines), 'and')}"] if lines else []
+        )
         return f"The same happens {' and '.join(parts)}." if parts else ""
+
+    def _warning(self, line: int, name: str, text: str) -> Fault:
+        kind, advice = _WARNINGS[name]
+        event = "this has no effect" if kind == "no-effect" else text.replace("'", "`")
+        return self._fault(kind, line, f"{event}.", advice)
+
+    def _ending(self, finding: Finding) -> Fault:
+        thread, line = self._thread(finding.rank, finding.block), self._line(finding)
+        if finding.problem == Problem.STACK_OVERFLOW:
+            event = f"{thread} overflows its stack, as this function is called again and again."
+            return self._fault("stack-overflow", line, event, "End the recursion, or use a loop.")
+        return self._fault(
+            "endless",
+            line,
+            f"The kernel does not end: {thread} keeps looping here. See that each turn changes",
+            "what the condition tests, and that it can turn false without a later block's help.",
+            "If the loop is only very long, check it on smaller arrays.",
+        )
 
     def _outside(self, group: Sequence[Finding]) -> Fault:
         # A write does the more harm, so it is the example.
@@ -186,10 +223,12 @@ class Describer:
 
     def _overrun(self, finding: Finding) -> tuple[str, str]:
         array, (index, count) = self.watched[finding.region], self._index(finding)
-        element, size = self._element(finding), _count(count, "element")
+        element, size = self._element(finding), plural(count, "element")
         if array.shape and len(array.shape) > 1:
             size = f"{' × '.join(map(str, array.shape))} elements"
-        if 0 <= index < count:
+        if finding.subscript:
+            index = finding.subscript // AXES
+        elif 0 <= index < count:
             element = f"{finding.size} bytes from {element} on"
         if index in _WRAPPED:
             advice = "`threadIdx` and its kin are unsigned, so an index below 0 wraps round."
@@ -217,23 +256,23 @@ class Describer:
         if line != other_line:
             where = f" on line {other_line}", f" on line {line}"
         event = f"{one} {self._element(race)}{where[0]}, and {two} it{where[1]}."
-        advice = self._remedy(race)
+        advice = self._remedy(race, group)
         if any(site.event in (Event.COMPARE, Event.REPLACE) for site in self.sites):
             advice += " A lock or a flag needs `__threadfence()` before it is released."
         return self._fault("race", self._line(race), event, self._others(group, race), advice)
 
-    def _remedy(self, race: Finding) -> str:
+    def _remedy(self, race: Finding, group: Sequence[Finding]) -> str:
         one, two = self.sites[race.site], self.sites[race.other_site]
         if min(one.event, two.event) >= Event.UPDATE:
             return (
                 "A function that ends in `_block` is atomic only within a block. Drop the ending."
             )
         if self._both_write(race) and one.line == two.line:
-            return (
-                "Nothing orders them, so a GPU keeps either value, and an update such as `+=` "
-                "can be lost. Use an atomic function such as `atomicAdd`, or give each thread an "
-                "element of its own."
-            )
+            cause = "Nothing orders them, so a GPU keeps either value"
+            sites = (self.sites[each.site] for each in group if each.region == race.region)
+            if any(site.event in _READS and site.line <= one.line for site in sites):
+                return f"{cause}, and an update such as `+=` can be lost. Use `atomicAdd`."
+            return f"{cause}. Let one thread write it, or give each an element of its own."
         if race.problem == Problem.RACE_IN_GRID:
             return (
                 "Blocks run in any order, and `__syncthreads()` does not reach across them. Write "

@@ -7,15 +7,16 @@ with a path: a hash of the calls that led there, and of the turns of the loops a
 import ctypes
 import re
 from collections.abc import Iterator
+from itertools import product
 
-from nbgpu.kernels.checker.protocol import Event, Site, pointer
-from nbgpu.kernels.cpu import compiler, ir
+from nbgpu.kernels.checker.protocol import AXES, Event, Site, pointer
+from nbgpu.kernels.cpu import compiler, dialect, ir
 from nbgpu.kernels.program import Program
 from nbgpu.kernels.program.signature import split_list
 
 _FLAGS = (
     *("-O0", "-gline-tables-only", "-Xclang", "-disable-O0-optnone"),
-    *("-DNBGPU_CHECKED", "-DNBGPU_REVERSE=0"),
+    *("-DNBGPU_CHECKED", "-Wuninitialized", "-Wreturn-type", "-Wunused-value"),
 )
 _DEBUG = re.compile(r"!dbg (!\d+)")
 _METADATA = re.compile(r"^(!\d+) = (?:distinct )?!DI\w+\((.*)\)$", re.MULTILINE)
@@ -27,6 +28,10 @@ _EVENT = re.compile(  # as include/cuda.h declares it
 _POINTER = re.compile(  # to a variable of the thread's own, or into what another pointer points to
     r"  (%\S+) = (?:alloca |call .*@llvm\.threadlocal\.address|getelementptr .*?, ptr (%[\w.]+))"
 )
+_SUBSCRIPT = re.compile(
+    r"  (%\S+) = getelementptr [\w ]*\[([1-9]\d*) x .*?\], ptr (.*), i64 0, i64 ([^,]+)"
+)
+_SHARED_VARIABLE = re.compile(r"  (%\S+) = getelementptr i8, ptr inttoptr ")
 _OWN_VARIABLE = re.compile(r"@_ZGV|@.*nbgpu")  # the former says whether a constructor has run
 _CALL = re.compile(r"  (?:%\S+ = )?call (?!.*@llvm\.)")
 _MIXER = 0x5851F42D4C957F2D
@@ -42,9 +47,12 @@ class _Locations:
     def _in_source(self, scope: str) -> bool:
         return self._nodes[self._nodes[scope]["file"]]["filename"] == '"kernel.cu"'
 
-    def is_the_users(self, definition: str) -> bool:
+    def first_line(self, definition: str) -> int:
+        """Return the line on which a function starts, or 0 if it is not the user's."""
         debug = _DEBUG.search(definition)
-        return debug is not None and self._in_source(debug[1])
+        return (
+            int(self._nodes[debug[1]].get("line", 1)) if debug and self._in_source(debug[1]) else 0
+        )
 
     def of(self, instruction: str) -> tuple[int, int]:
         """Return the line and column in the source, or zeros. A built-in has those of its call."""
@@ -71,6 +79,7 @@ def _loops(body: list[str]) -> dict[str, range]:
 class _Instrumenter:
     def __init__(self, program: Program, text: str) -> None:
         self.sites: list[Site] = []
+        self.lines: set[int] = set()  # of the functions that the kernel uses
         self.used = ir.used_by_kernel(text)
         self._locations = _Locations(text)
         self._source = program.source.encode(errors="replace").split(b"\n")
@@ -81,6 +90,8 @@ class _Instrumenter:
         self._line = 1
         self._path = ""  # the variable that holds it, for the innermost loop
         self._locals: set[str] = set()
+        # For a pointer into a variable: each subscript so far, with its axis's length.
+        self._subscripts: dict[str, list[tuple[str, str]]] = {}
 
     def _add(self, operation: str) -> str:
         self._names += 1
@@ -94,12 +105,21 @@ class _Instrumenter:
         path = self._add(f"call i64 @llvm.bswap.i64(i64 {path})")
         self._added.append(f"  store i64 {path}, ptr {target}")
 
+    def _stray_subscript(self, address: str) -> str:
+        """Return one that leaves its axis, as a Finding has it. The address need not show that."""
+        stray = "0"
+        for axis, (index, length) in enumerate(self._subscripts.get(address, [])[:-AXES:-1], 1):
+            outside = self._add(f"icmp uge i64 {index}, {length}")
+            code = self._add(f"add i64 {self._add(f'mul i64 {index}, {AXES}')}, {axis}")
+            stray = self._add(f"select i1 {outside}, i64 {code}, i64 {stray}")
+        return stray
+
     def _report(self, site: Site, address: str = "null", size: str = "0") -> str:
         """Add a report, and return the pointer that it gives back."""
         if address in self._locals or _OWN_VARIABLE.match(address):
             return address
-        path = self._add(f"load i64, ptr {self._path}")
-        arguments = f"ptr {address}, i64 {size}, i32 {len(self.sites)}, i64 {path}"
+        path, stray = self._add(f"load i64, ptr {self._path}"), self._stray_subscript(address)
+        arguments = f"ptr {address}, i64 {size}, i32 {len(self.sites)}, i64 {path}, i64 {stray}"
         self.sites.append(site._replace(line=self._line))
         return self._add(f"call ptr @nbgpu_watch({arguments})")
 
@@ -136,6 +156,12 @@ class _Instrumenter:
             return f"  {result} = getelementptr i8, ptr {real}, i64 0"
         if (match := _POINTER.match(instruction)) and (not match[2] or match[2] in self._locals):
             self._locals.add(match[1])
+        elif match := _SHARED_VARIABLE.match(instruction):
+            self._subscripts[match[1]] = []
+        elif match := _SUBSCRIPT.match(instruction):
+            element, length, array, subscript = match.groups()
+            if array in self._subscripts or "inttoptr" in array:
+                self._subscripts[element] = [*self._subscripts.get(array, ()), (subscript, length)]
         elif "@nbgpu_wait(" in instruction:
             self._report(Site(Event.WAIT))
         elif instruction.startswith("  fence "):
@@ -150,11 +176,14 @@ class _Instrumenter:
 
     def _instrument(self, body: list[str], is_void: bool) -> Iterator[str]:
         loops = _loops(body)
-        self._locals = set()
-        yield from (f"  %nbgpu.path.{name} = alloca i64" for name in ("call", *loops))
-        yield from (f"  store i64 0, ptr %nbgpu.path.{name}" for name in loops)
+        self._locals, self._subscripts, self._path = set(), {}, "%nbgpu.path.call"
+        # The checker notes a loop's first turn in `start`. The call's shows the stack's depth.
+        for word, name in product(("path", "start"), ("call", *loops)):
+            yield f"  %nbgpu.{word}.{name} = alloca i64"
+            yield f"  store i64 0, ptr %nbgpu.{word}.{name}"
         yield "  %nbgpu.caller = load i64, ptr @nbgpu.path"
         yield "  store i64 %nbgpu.caller, ptr %nbgpu.path.call"
+        self._report(Site(Event.CALL), "%nbgpu.start.call")
         for index, instruction in enumerate(body):
             around = sorted(
                 (name for name in loops if index in loops[name]), key=lambda name: loops[name].start
@@ -173,7 +202,9 @@ class _Instrumenter:
                         path if target in around else self._path, path, loops[target][0]
                     )
                     if target in around:
-                        self._report(Site(Event.LOOP))
+                        self._report(Site(Event.LOOP), f"%nbgpu.start.{target}")
+                    else:
+                        self._added.append(f"  store i64 0, ptr %nbgpu.start.{target}")
             rewritten = self._rewrite(instruction, index)
             yield from (*self._added, rewritten)
             self._added.clear()
@@ -182,9 +213,11 @@ class _Instrumenter:
         definition, name, body = match.groups()
         if name == "@nbgpu_start":  # a thread's first function has no caller to set the path
             body = f"  store i64 0, ptr @nbgpu.path\n{body}"
-        elif name in self.used and self._locations.is_the_users(definition):
+        elif name in self.used and (first := self._locations.first_line(definition)):
+            self._line = first
             is_void = " void @" in definition and "sret(" not in definition
             body = "\n".join(self._instrument(body.split("\n"), is_void))
+            self.lines.update(range(first, self._line + 1))
         return f"{definition}\n{body}\n}}"
 
 
@@ -207,9 +240,9 @@ def _with_checked_addresses(text: str, variables: list[ir.Variable]) -> str:
 
 
 def build(program: Program) -> ctypes.CDLL:
-    """Build it. Its description lists the sites, and the variables, which are the first regions."""
+    """Build it. Its description has sites, warnings and variables, which are the first regions."""
 
-    def rewrite(text: str) -> str:
+    def rewrite(text: str, output: str) -> str:
         instrumenter = _Instrumenter(program, text)
         variables = [each for each in ir.variables(text) if each.symbol in instrumenter.used]
         text = _with_checked_addresses(ir.drop_entry(text, "nbgpu_run"), variables)
@@ -219,6 +252,7 @@ def build(program: Program) -> ctypes.CDLL:
         text += "@nbgpu.path = internal global i64 0\n"
         if "declare i64 @llvm.bswap.i64(" not in text:
             text += "declare i64 @llvm.bswap.i64(i64)\n"
-        return text + ir.describe(variables, sites=instrumenter.sites)
+        warnings = [each for each in dialect.warnings(output) if each[0] in instrumenter.lines]
+        return text + ir.describe(variables, sites=instrumenter.sites, warnings=warnings)
 
     return compiler.build_kernel(program, _FLAGS, rewrite)

@@ -15,7 +15,7 @@ from nbgpu.errors import UsageError
 from nbgpu.hardware import host
 from nbgpu.kernels.checker.protocol import CELL_BYTES, Region, Space
 from nbgpu.kernels.cpu import ir, runtime
-from nbgpu.kernels.device import Array, Backend, Shape
+from nbgpu.kernels.device import Array, Shape
 from nbgpu.kernels.program import Program
 from nbgpu.kernels.program.signature import Parameter, find_constants
 from nbgpu.units import GIB, format_size
@@ -124,7 +124,7 @@ def _buffers(watched: Sequence[Watched]) -> list[_Buffer]:
 class Copies:
     """Fresh copies, and the `regions` that describe them, in the order of `watched`."""
 
-    def __init__(self, device: Backend, watched: Sequence[Watched]) -> None:
+    def __init__(self, watched: Sequence[Watched]) -> None:
         buffers = _buffers(watched)
         needed = sum(each.end - each.origin + each.cell_bytes for each in buffers)
         if needed > (room := min(MAX_BYTES, host.memory().free // 2)):
@@ -142,7 +142,7 @@ class Copies:
                 self._results.append(data)
             for each in buffer.members:
                 each.origin = buffer.origin
-                self._fill(device, each, data)
+                self._fill(each, data)
                 in_place = each.space == Space.UNWATCHED and not each.contents  # nbgpu's own
                 regions[each] = Region(
                     each.space,
@@ -164,9 +164,9 @@ class Copies:
         return self._memory[-1]
 
     @staticmethod
-    def _fill(device: Backend, each: Watched, data: NDArray[np.uint8]) -> None:
+    def _fill(each: Watched, data: NDArray[np.uint8]) -> None:
         if (array := each.array) is None:
             data[: len(each.contents)] = np.frombuffer(each.contents, np.uint8)
         elif array.size:
             place = data, each.first - each.origin, array.strides
-            np.ndarray(array.shape, array.dtype, *place)[...] = device.download(array)
+            np.ndarray(array.shape, array.dtype, *place)[...] = array.get()

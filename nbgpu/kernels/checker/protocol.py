@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 CELL_BYTES = 40  # that record the accesses to one element
+AXES = 8  # of a variable whose subscripts are checked
 _REGION_SHIFT = 48
 
 
@@ -20,7 +21,8 @@ class Event(IntEnum):
     FENCE = 8
     RETURN = 9  # a `return` statement
     LOOP = 10  # the end of a loop's turn
-    NO_LANE = 11  # a shuffle takes the value of a lane that did not come
+    CALL = 11  # the start of a function
+    NO_LANE = 12  # a shuffle takes the value of a lane that did not come
 
 
 class Space(IntEnum):
@@ -35,21 +37,15 @@ class Problem(IntEnum):
     STRAY = 2  # in no region at all
     UNINITIALIZED = 3
     UNDEFINED_LANE = 4  # a fault only if the value matters
-    RACE_IN_WARP = 5
-    RACE_IN_BLOCK = 6
-    RACE_IN_GRID = 7
-    BARRIER_SKIPPED = 8
-    BARRIERS_DIFFER = 9
-    LANE_MISSING = 10
-    NOT_IN_MASK = 11
-
-
-class Outcome(IntEnum):
-    CRASHED = 0
-    FINISHED = 1  # all blocks, or a sample
-    STOPPED = 2
-    TOO_LONG = 3  # one block
-    NEEDS_FINER_CELLS = 4  # a region's elements are written in parts, or it is not constant
+    ENDLESS = 5
+    STACK_OVERFLOW = 6
+    RACE_IN_WARP = 7
+    RACE_IN_BLOCK = 8
+    RACE_IN_GRID = 9
+    BARRIER_SKIPPED = 10
+    BARRIERS_DIFFER = 11
+    LANE_MISSING = 12
+    NOT_IN_MASK = 13
 
 
 class Site(NamedTuple):
@@ -87,6 +83,7 @@ class Finding(NamedTuple):
     rank: int
     other_block: int
     other_rank: int
+    subscript: int  # one that leaves its axis, times AXES, plus that axis's place from the end
     threads: int  # that have had it since
 
 
@@ -95,11 +92,12 @@ class Job(ctypes.Structure):
         (name, ctypes.c_uint64)
         for name in (
             *("launch", "regions", "region_count", "sites", "counts", "findings"),
-            *("max_findings", "max_steps", "max_block_steps"),
+            *("max_findings", "max_steps", "max_loop_steps"),
             "undefined",  # the bits that a shuffle gets from a lane that did not come
             *("stacks", "checker", "stop"),
-            # Results: how far it came, where it stopped, and which region needs which cells.
-            *("outcome", "blocks", "found", "site", "region", "cell_size"),
+            # Results: how far it came, where it stopped, and which region, if any, needs finer
+            # cells, because its elements are written in parts or it is not constant.
+            *("blocks", "found", "site", "region", "cell_size"),
         )
     )
 

@@ -9,7 +9,7 @@ from nbgpu.result import Result
 class Fault:
     """One mistake, however many threads made it."""
 
-    kind: str  # "out-of-bounds", "race", "uninitialized" or "barrier"
+    kind: str  # out-of-bounds, race, uninitialized, barrier, endless, stack-overflow or no-effect
     line: int  # in the source, from 1
     text: str  # who did what to which element, and what to do about it
     source: str  # that line

@@ -1,5 +1,6 @@
 """An array on the CPU device, with a small part of cupy.ndarray's interface."""
 
+import time
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from nbgpu.errors import DeviceError, UsageError
+from nbgpu.frameworks.recording import COPY
 from nbgpu.kernels import checks
 from nbgpu.kernels.cpu.pool import Allocation
-from nbgpu.kernels.device import Backend
+from nbgpu.kernels.device import axes_by_stride
 
 
 def _of_view(name: str) -> Any:
@@ -24,7 +26,7 @@ class CpuArray:
     __array_ufunc__ = None  # so that NumPy's operators refuse it, as they refuse CuPy's arrays
 
     def __init__(
-        self, device: Backend, allocation: Allocation | None, view: NDArray[Any], address: int
+        self, device: Any, allocation: Allocation | None, view: NDArray[Any], address: int
     ) -> None:
         self._device, self._allocation = device, allocation  # None: another library's memory
         self._view, self._address = view, address
@@ -56,7 +58,10 @@ class CpuArray:
 
     def get(self) -> NDArray[Any]:
         """Wait for the device, and return a copy as a NumPy array."""
-        return self._device.download(self)
+        memory, start = self._finished(), time.perf_counter()
+        host = memory.copy()
+        self._device.stream.note(COPY, "device to host", start)
+        return host
 
     def item(self) -> Any:
         return self.get().item()
@@ -67,12 +72,16 @@ class CpuArray:
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "CpuArray":
         if not copy and self.dtype == dtype:
             return self
-        result: CpuArray = self._device.empty(self.shape, checks.dtype(dtype))
+        axes = axes_by_stride(self)  # CuPy's keeps their order too
+        return self.transpose(axes)._copy_as(checks.dtype(dtype)).transpose(np.argsort(axes))
+
+    def _copy_as(self, dtype: np.dtype[Any]) -> "CpuArray":
+        result: CpuArray = self._device.empty(self.shape, dtype)
         self._device.copy(result, self)
         return result
 
     def copy(self) -> "CpuArray":
-        return self.astype(self.dtype)
+        return self._copy_as(self.dtype)
 
     def reshape(self, *shape: Any) -> "CpuArray":
         whole = self if self.flags.c_contiguous else self.copy()

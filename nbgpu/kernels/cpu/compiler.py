@@ -8,19 +8,20 @@ import platform
 import re
 import subprocess
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from nbgpu import log
-from nbgpu.errors import NbgpuWarning, UnavailableError
+from nbgpu.errors import UnavailableError
 from nbgpu.hardware import host
 from nbgpu.kernels.cpu import cache as library_cache
 from nbgpu.kernels.cpu import dialect, ir
+from nbgpu.kernels.device import USUAL_SHARED
 from nbgpu.kernels.errors import CompileError
 from nbgpu.kernels.program import Program
+from nbgpu.kernels.program.signature import find_constants
 
 HERE = Path(__file__).parent
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -37,14 +38,9 @@ _CPP = (
     # CUDA's idiom for a broadcast passes a shuffle a variable that only one lane has set.
     *("-Xclang", "-no-enable-noundef-analysis"),
 )
-_TO_IR = (
-    "-S",
-    "-emit-llvm",
-    "-nostdinc",
-    f"-I{HERE / 'include'}",
-    "-Werror=vla",
-    "-Werror=register",
-)
+_TO_IR = ("-S", "-emit-llvm", "-nostdinc", f"-I{HERE / 'include'}")
+_AS_NVRTC = ("-Werror=vla", "-Werror=register", "-Werror=zero-length-array")
+_MAX_CONSTANT = 64 * 1024  # bytes
 _MAX_FRAME = 100_000  # bytes of local variables: most of a stack in runtime/launch.h
 # Linux finds the C library's symbols in the process, which saves zig building stubs for seconds.
 _LINK = ("-shared", "-s", *(["-nostdlib"] if sys.platform == "linux" else ["-pthread"]))
@@ -74,7 +70,8 @@ def _own_sources() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def _zig_cc(folder: Path, *arguments: str) -> None:
+def _zig_cc(folder: Path, *arguments: str) -> str:
+    """Run the compiler, and return its warnings."""
     caches = {
         "ZIG_LOCAL_CACHE_DIR": str(folder),
         "ZIG_GLOBAL_CACHE_DIR": str(folder.parent / "zig"),
@@ -86,11 +83,13 @@ def _zig_cc(folder: Path, *arguments: str) -> None:
         stdin=subprocess.DEVNULL,
         capture_output=True,
     )
+    output = done.stderr.decode(errors="replace").strip()
     if done.returncode:
-        raise CompileError(done.stderr.decode(errors="replace").strip())
+        raise CompileError(output)
+    return output
 
 
-def _load(name: str, identity: object, compile_in: Callable[[Path], None]) -> ctypes.CDLL:
+def _load(name: str, identity: object, compile_in: Callable[[Path], object]) -> ctypes.CDLL:
     """Load a library from the cache. If it is not there, `compile_in` makes its unit.o."""
     key = hashlib.sha256(ascii((identity, TARGET, _own_sources(), _toolchain())).encode())
 
@@ -117,16 +116,28 @@ def build_runtime(name: str, source: Path) -> ctypes.CDLL:
         raise CompileError(f"Cannot build {name}:\n{error}") from None
 
 
+def _check_sizes(program: Program, variables: Sequence[ir.Variable]) -> None:
+    constants = find_constants(program.code)
+    for space, limit, sizes in (
+        ("shared", USUAL_SHARED, [each.size for each in variables if each.space == "shared"]),
+        ("constant", _MAX_CONSTANT, [each.size for each in variables if each.name in constants]),
+    ):
+        if sum(sizes) > limit:
+            raise CompileError(f"It uses too much {space} data: {sum(sizes):,} bytes of {limit:,}.")
+
+
 def build_kernel(
-    program: Program, flags: Sequence[str], rewrite: Callable[[str], str]
+    program: Program, flags: Sequence[str], rewrite: Callable[[str, str], str]
 ) -> ctypes.CDLL:
-    """Build a program. `rewrite` changes its IR before that is optimized."""
+    """Build a program. `rewrite` gets its IR and its warnings, and returns the IR to optimize."""
     common = (*_COMPILE, *TARGET, f"-ffp-contract={'off' if program.exact else 'fast'}")
 
     def compile_in(text: str, folder: Path) -> None:
         (folder / "unit.cpp").write_text(text, encoding="utf-8", errors="replace")
-        _zig_cc(folder, *common, *_CPP, *_TO_IR, *flags, "unit.cpp", "-o", "unit.ll")
-        code = rewrite((folder / "unit.ll").read_text(encoding="utf-8"))
+        output = _zig_cc(
+            folder, *common, *_CPP, *_TO_IR, *_AS_NVRTC, *flags, "unit.cpp", "-o", "unit.ll"
+        )
+        code = rewrite((folder / "unit.ll").read_text(encoding="utf-8"), output)
         if re.search(r"^define internal .*@nbgpu_run\(", code, re.M):  # threads get small stacks
             code = code.replace('"target-cpu"', f'"warn-stack-size"="{_MAX_FRAME}" "target-cpu"')
         (folder / "unit.ll").write_text(code, encoding="utf-8")
@@ -134,16 +145,13 @@ def build_kernel(
         strict = "-Werror=frame-larger-than"
         _zig_cc(folder, *common, *inline, strict, "-c", "unit.ll", "-o", "unit.o")
 
-    rewriters = [Path(inspect.getfile(code)).read_bytes() for code in (ir, rewrite)]
+    rewriters = [Path(inspect.getfile(code)).read_bytes() for code in (dialect, ir, rewrite)]
 
     def build(own: Sequence[str] = ()) -> ctypes.CDLL:
         text = dialect.translate(program, own)
         identity = text, flags, program.exact, rewriters
         library = _load(program.name, identity, partial(compile_in, text))
-        # Only warnings, because released programs may run such a kernel on the CPU.
-        for line, problem in dialect.gpu_errors(program, own):
-            message = f"{program.name} would not compile on a GPU: {problem}."
-            warnings.warn_explicit(message, NbgpuWarning, "kernel.cu", line)
+        _check_sizes(program, ir.description(library)["variables"])
         return library
 
     try:
@@ -153,9 +161,3 @@ def build_kernel(
             with log.suppressed("building with the source's own built-ins", CompileError):
                 return build(own)
         raise dialect.explain(program, str(error)) from None
-
-
-def build_for_launch(program: Program, reverse: bool) -> ctypes.CDLL:
-    """Build a kernel as the stream runs it, with each block's threads in `reverse` if asked."""
-    flags = ["-Xclang", "-disable-llvm-passes", f"-DNBGPU_REVERSE={int(reverse)}"]
-    return build_kernel(program, flags, ir.for_launch)

@@ -45,27 +45,19 @@ def as_words(argument: Any) -> bytes:
     return data + bytes(-len(data) % 8)
 
 
-def parameter_sizes(program: Program, library: ctypes.CDLL) -> list[int]:
-    count = len(program.signature.parameters) if program.signature else 0
-    return [library.nbgpu_parameter_size(index) for index in range(count)]
-
-
 class _CpuLauncher(Launcher):
     def __init__(self, device: "CpuDevice", program: Program) -> None:
-        self._stream, self._reverse = device.stream, device.reverse_threads
-        library = compiler.build_for_launch(program, self._reverse)
+        self._stream = device.stream
+        library = compiler.build_kernel(program, ["-Xclang", "-disable-llvm-passes"], ir.for_launch)
         run, start = (address_of(getattr(library, f"nbgpu_{f}", None)) for f in ("run", "start"))
         kind = _KINDS.get(program.name, KERNEL) if program.defines else KERNEL
         self._entry = Entry(program.name, run, start, kind)
         self._variables: list[ir.Variable] = ir.description(library)["variables"]
-        self.shared_bytes = ir.shared_bytes(self._variables)
-        self.parameter_sizes = parameter_sizes(program, library)
 
     def __call__(
         self, grid: Shape, block: Shape, arguments: Sequence[Any], shared_mem: int = 0
     ) -> None:
-        words = b"".join(map(as_words, arguments))
-        self._stream.submit(self._entry, grid, block, words, self._reverse)
+        self._stream.submit(self._entry, grid, block, b"".join(map(as_words, arguments)))
 
     def fill(self, name: str, data: bytes) -> None:
         [address] = (each.address for each in self._variables if each.symbol == f"@{name}")
@@ -75,7 +67,6 @@ class _CpuLauncher(Launcher):
 
 class CpuDevice(Backend):
     has_blas = False  # NumPy's runs outside the stream
-    reverse_threads = False  # a missing barrier can go unseen in one of the two orders
 
     def __init__(self) -> None:
         self.stream = Stream()
@@ -114,13 +105,6 @@ class CpuDevice(Backend):
         np.copyto(memory, host)
         self.stream.note(COPY, "host to device", start)
         return array
-
-    def download(self, array: CpuArray) -> NDArray[Any]:
-        memory = array._finished()
-        start = time.perf_counter()
-        host = memory.copy()
-        self.stream.note(COPY, "device to host", start)
-        return host
 
     def borrow(self, foreign: Any) -> CpuArray | None:
         # NumPy's arrays stand for the host's, as they will once the notebook meets a GPU.

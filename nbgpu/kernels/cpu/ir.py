@@ -53,10 +53,6 @@ def used_by_kernel(text: str) -> set[str]:
     return used
 
 
-def shared_bytes(listed: list[Variable]) -> int:
-    return sum(each.size for each in listed if each.space == "shared")
-
-
 def size_of(type_: str) -> str:
     return f"ptrtoint (ptr getelementptr ({type_}, ptr null, i32 1) to i64)"
 
@@ -108,7 +104,7 @@ def drop_entry(text: str, name: str) -> str:
     return re.sub(rf"^define (?:dso_local )?(.*@{name}\()", r"define internal \1", text, flags=re.M)
 
 
-def for_launch(text: str) -> str:
+def for_launch(text: str, warnings: str) -> str:
     """Keep the entry point that the kernel needs, and lay out its shared memory."""
     used = used_by_kernel(text)
     text = drop_entry(text, "nbgpu_run" if "@nbgpu_wait" in used else "nbgpu_start")

@@ -18,7 +18,7 @@ from nbgpu.kernels.cpu import runtime
 from nbgpu.kernels.device import Shape
 
 MAX_STAMPS = 1_000_000  # launches in one recording, and as many other events
-_LAUNCH = struct.Struct("4Q6I")  # up to its arguments, as in runtime/launch.h
+_LAUNCH = struct.Struct("3Q6I")  # up to its arguments, as in runtime/launch.h
 _MAX_MESSAGE = 512  # likewise
 _ROW = "stream 0"
 
@@ -37,11 +37,9 @@ class Entry(NamedTuple):
     kind: str = KERNEL  # in a recording
 
 
-def pack(
-    entry: Entry, grid: Shape, block: Shape, arguments: bytes, reverse: bool = False, times: int = 0
-) -> bytes:
+def pack(entry: Entry, grid: Shape, block: Shape, arguments: bytes, times: int = 0) -> bytes:
     shape = *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3]
-    return _LAUNCH.pack(entry.run, entry.start, times, reverse, *shape) + arguments
+    return _LAUNCH.pack(entry.run, entry.start, times, *shape) + arguments
 
 
 class _Stamps:
@@ -97,9 +95,7 @@ class Stream:
         self._old_stamps: list[_Stamps] = []  # which unfinished launches may yet write to
         self.lanes = int(library.vector_lanes())
 
-    def submit(
-        self, entry: Entry, grid: Shape, block: Shape, arguments: bytes, reverse: bool = False
-    ) -> None:
+    def submit(self, entry: Entry, grid: Shape, block: Shape, arguments: bytes) -> None:
         if self._handle is None:
             started = self._start(self._workers or host.usable_cores())
             if not started:
@@ -108,7 +104,7 @@ class Stream:
         self._names[entry.run or entry.start] = entry.name
         stamps = self._stamps
         times = stamps.place_for(entry) if stamps else 0
-        launch = pack(entry, grid, block, arguments, reverse, times)
+        launch = pack(entry, grid, block, arguments, times)
         while oldest := self._submit(self._handle, launch, len(launch)):
             start = time.perf_counter()
             self._wait(self._handle, oldest)
@@ -135,8 +131,8 @@ class Stream:
                 raise DeviceError(f"The kernel {name} {cause}, so its results are incomplete.")
             raise DeviceError(
                 f"The kernel {name} crashed, so its results are wrong. It used an illegal or "
-                "misaligned address, divided an integer by zero or called `__trap()`.\n"
-                "`kernel.check(grid, block, args)` finds the line of a wrong index."
+                "misaligned address, overflowed its stack, divided an integer by zero or called "
+                "`__trap()`.\n`kernel.check(grid, block, args)` looks for the line."
             )
 
     def note(self, kind: str, name: str, start: float) -> None:

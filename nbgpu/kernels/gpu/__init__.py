@@ -132,9 +132,6 @@ class GpuDevice(Backend):
             self.wait()
         return array
 
-    def download(self, array: Array) -> NDArray[Any]:
-        return array.get()  # type: ignore[no-any-return]
-
     def clear(self, array: Array) -> None:
         array.data.memset_async(0, array.nbytes)
 

@@ -12,8 +12,8 @@ from nbgpu.errors import UsageError
 from nbgpu.kernels import checker, checks, selection
 from nbgpu.kernels.arrays import to_host
 from nbgpu.kernels.checker.report import CheckReport
-from nbgpu.kernels.device import Backend
-from nbgpu.kernels.kernel import arguments
+from nbgpu.kernels.device import Backend, Launcher
+from nbgpu.kernels.kernel import arguments, types
 from nbgpu.kernels.plan import Plan, launcher
 from nbgpu.kernels.program import Program, shipped
 from nbgpu.kernels.program.signature import Parameter, find_constants
@@ -30,7 +30,7 @@ class Kernel:
         name: the function's name, with template arguments if it has any.
         order: what to do with an array in Fortran order, or a transposed one. "C" gives the
             kernel a copy in C order, and "K" passes the array as it lies, as cupy.RawKernel
-            does. The default copies too, with a warning.
+            does. By default it is an error.
 
     Raises:
         UsageError: one of these is of the wrong kind.
@@ -44,6 +44,7 @@ class Kernel:
         self._program = Program(self._source, name)
         self._constants: dict[str, bytes] = {}
         self._filled: set[Backend] = set()  # the devices that have those values
+        self._types: dict[tuple[Backend, str], Sequence[Parameter]] = {}
 
     @property
     def source(self) -> str:
@@ -60,15 +61,9 @@ class Kernel:
         return Kernel, (self.source, self.name, self._order), self._constants or None
 
     def __setstate__(self, constants: dict[str, bytes]) -> None:
-        self._program, self._constants = self._program_for(constants), dict(constants)
-
-    def _program_for(self, constants: dict[str, bytes]) -> Program:
-        # Equal sources share one loaded copy, so a number makes this one's constants its own.
-        lines = [self.source, f"// {next(_instances)}"]
-        for name, data in constants.items():  # CuPy cannot tell the size of a variable
-            problem = f"{name} is smaller than the {len(data)} bytes given to set_constant"
-            lines.append(f'static_assert(sizeof({name}) >= {len(data)}, "{problem}");')
-        return Program("\n".join(lines), self.name)
+        if not self._constants:  # equal sources share one loaded copy, and so their constants
+            self._program = Program(f"{self.source}\n// {next(_instances)}", self.name)
+        self._constants, self._filled = dict(constants), set()
 
     def set_constant(self, name: str, values: Any) -> None:
         """Fill a `__constant__` variable from its start, for this kernel's later launches.
@@ -78,11 +73,11 @@ class Kernel:
         Args:
             name: the variable's name in the source.
             values: numbers or an array, which are converted to the variable's type. For a
-                struct or a typedef, a NumPy array of that type.
+                struct, a NumPy array of that type.
 
         Raises:
-            UsageError: there is no such variable, or the values do not suit its type.
-            CompileError: the source does not compile, or the values do not fit.
+            UsageError: there is no such variable, or the values do not suit its type or size.
+            CompileError: the source does not compile.
         """
         variables = find_constants(self._program.code)
         if not isinstance(name, str) or name not in variables:
@@ -90,32 +85,42 @@ class Kernel:
                 f"The source has no `__constant__` variable called {name!r}. "
                 f"It has: {', '.join(variables) or 'none'}."
             )
-        variable = variables[name]
-        if re.search(r"\b(?:const|constexpr|static)\b", variable.declaration):
+        if re.search(r"\b(?:const|constexpr|static)\b", variables[name]):
             raise UsageError(f"{name} cannot be filled while it is declared const or static.")
-        host = to_host(values)
-        dtype = variable.dtype if variable.vector is None else variable.vector.base
-        if dtype is not None and not host.dtype.names:
-            host = arguments.numbers(name, host, dtype)
+        host, device = to_host(values), selection.current()
+        taker = f"(void (*)(decltype(&{name}), nbgpu_bytes<sizeof({name})>))0"
+        variable, whole = self._resolved(device, taker, [Parameter(name, True, True, None)] * 2)
+        if whole.size is None:
+            raise UsageError(f"{name} must be declared outside every namespace and function.")
+        if variable.dtypes and not host.dtype.names:
+            host = arguments.numbers(name, host, variable.dtypes[0])
         elif not isinstance(values, np.ndarray | np.generic) or host.dtype.hasobject:
-            raise UsageError(f"`{variable.declaration}` takes a NumPy array of its type.")
-        if not host.size:
-            raise UsageError(f"There are no values for {name}.")
-        constants = self._constants | {name: host.tobytes()}
-        fits = host.nbytes <= len(self._constants.get(name, b""))
-        program = self._program if fits else self._program_for(constants)
-        device = selection.current()
-        compiled = launcher(device, program)
-        if fits:  # the rest keeps its values
-            constants[name] += self._constants[name][host.nbytes :]
-        for each in constants:
-            compiled.fill(each, constants[each])
-        self._program, self._constants, self._filled = program, constants, {device}
+            raise UsageError(f"{name} takes a NumPy array of its type.")
+        if not 0 < host.nbytes <= whole.size:
+            raise UsageError(f"{name} has {whole.size} bytes, and these values have {host.nbytes}.")
+        rest = self._constants.get(name, b"")[host.nbytes :]
+        self.__setstate__(self._constants | {name: host.tobytes() + rest})
+        self._launcher(device)
+
+    def _launcher(self, device: Backend) -> Launcher:
+        compiled = launcher(device, self._program)
+        if device not in self._filled:
+            for name, data in self._constants.items():
+                compiled.fill(name, data)
+            self._filled.add(device)
+        return compiled
+
+    def _resolved(
+        self, device: Backend, function: str, read: Sequence[Parameter]
+    ) -> Sequence[Parameter]:
+        if (device, function) not in self._types:
+            self._types[device, function] = types.resolve(device, self._program, function, read)
+        return self._types[device, function]
 
     def _parameters(self, device: Backend, args: Sequence[Any]) -> Sequence[Parameter]:
         signature = self._program.signature
         if signature and isinstance(args, tuple | list) and len(args) == len(signature.parameters):
-            return signature.parameters
+            return self._resolved(device, self.name, signature.parameters)
         launcher(device, self._program)  # a syntax error may be what hides or miscounts them
         if signature:
             declared = ", ".join(parameter.declaration for parameter in signature.parameters)
@@ -153,14 +158,7 @@ class Kernel:
         values, borrowed = arguments.convert(plan, parameters, args, self._order)
         if not all(blocks):
             return
-        compiled = launcher(device, self._program)
-        arguments.check_sizes(parameters, values, compiled.parameter_sizes)
-        if compiled.shared_bytes is not None:
-            arguments.warn_of_shared_memory(self.name, compiled.shared_bytes, shared_mem)
-        if self._constants and device not in self._filled:
-            for name, data in self._constants.items():
-                compiled.fill(name, data)
-            self._filled.add(device)
+        compiled = self._launcher(device)
         plan.run()
         compiled(blocks, threads, values, shared_mem)
         if borrowed:
@@ -179,12 +177,12 @@ class Kernel:
         Of a large launch it checks a sample of the blocks, and the report says so.
 
         Returns:
-            A report. Its `faults` are accesses out of bounds, races, reads of unwritten shared
-            memory and missed barriers, and `ok` says that there are none. Its `accesses` count
-            each line's requests to memory and their transactions.
+            A report. Its `faults` are overruns, races, unset values, missed barriers, endless
+            loops and statements with no effect, and `ok` says that there are none. Its
+            `accesses` count each line's requests to memory and their transactions.
 
         Raises:
-            UsageError: as for a call, or the arrays are too large, or a block never ends.
+            UsageError: as for a call, or the arrays are too large.
             CompileError: the source does not compile for the CPU.
             DeviceError: the kernel crashed or failed an `assert`, with no fault before that.
             UnavailableError: ziglang is not installed.
@@ -194,10 +192,10 @@ class Kernel:
         plan, parameters = Plan(device), self._parameters(device, args)
         values, _ = arguments.convert(plan, parameters, args, self._order)
         compiled = checker.compiled(self._program)
-        arguments.check_sizes(parameters, values, compiled.parameter_sizes)
-        arguments.warn_of_shared_memory(self.name, compiled.shared_bytes, shared_mem)
         plan.run()
-        return compiled.check(device, blocks, threads, values, shared_mem, self._constants)
+        return compiled.check(
+            device, blocks, threads, parameters, values, shared_mem, self._constants
+        )
 
 
 def spin(seconds: float) -> None:

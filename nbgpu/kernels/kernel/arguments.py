@@ -1,15 +1,21 @@
 """Turns what a user passes to a kernel into what its parameters take, or says why it cannot."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nbgpu.errors import NbgpuWarning, UsageError
+from nbgpu.errors import UsageError
 from nbgpu.kernels import checks
-from nbgpu.kernels.device import MAX_SHARED, NULL, USUAL_SHARED, Array, Backend, Shape
+from nbgpu.kernels.device import (
+    MAX_SHARED,
+    NULL,
+    Array,
+    Backend,
+    Shape,
+    axes_by_stride,
+)
 from nbgpu.kernels.errors import gist
 from nbgpu.kernels.plan import MAX_INT, Plan
 from nbgpu.kernels.program.signature import Parameter
@@ -39,16 +45,6 @@ def configuration(grid: Any, block: Any, shared_mem: Any) -> tuple[Shape, Shape,
     return blocks, threads, dynamic
 
 
-def warn_of_shared_memory(kernel: str, fixed: int, dynamic: int) -> None:
-    if fixed > USUAL_SHARED:
-        problem = f"{fixed:,} bytes in `__shared__` arrays. A GPU's compiler allows"
-    elif fixed + dynamic > USUAL_SHARED:
-        problem = f"{fixed + dynamic:,} bytes of shared memory. Not every GPU has more than"
-    else:
-        return
-    warnings.warn(f"{kernel} uses {problem} {USUAL_SHARED:,} a block.", NbgpuWarning, stacklevel=3)
-
-
 def _borrow(device: Backend, parameter: Parameter, value: Any) -> Array | None:
     """Return a view of another library's array, or None if it is no array on this device."""
     try:
@@ -61,52 +57,29 @@ def _borrow(device: Backend, parameter: Parameter, value: Any) -> Array | None:
     return view
 
 
-def _check_array(device: Backend, parameter: Parameter, array: Array) -> None:
-    dtype, name = parameter.dtype, parameter.name
-    checks.array(
-        device, name, array, checks.STORABLE if dtype is None or parameter.aliased else [dtype]
-    )
-    # Only a warning, because released programs may pass other types' bytes on purpose.
-    if dtype is not None and array.dtype != dtype:
-        warnings.warn(
-            f"`{parameter.declaration}` points to {dtype}, so the kernel will misread this "
-            f"{array.dtype} array. Convert it with `{name}.astype('{dtype}')`.",
-            NbgpuWarning,
-            stacklevel=4,
-        )
-
-
-def _is_dense(array: Array) -> bool:
-    """Return whether the elements fill their memory, with the axes in any order."""
-    axes = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-    return bool(array.transpose(axes).flags.c_contiguous)
-
-
 def _needs_copy(parameter: Parameter, array: Array, order: str | None) -> bool:
     """Return whether the kernel must get a copy in C order, and not the array as it lies."""
     if array.flags.c_contiguous:
         return False
-    name, dense = parameter.name, _is_dense(array)
+    name, axes = parameter.name, axes_by_stride(array)
+    spanned = [axis for axis in axes if array.shape[axis] > 1 and array.strides[axis]]
+    if order is None and spanned != sorted(spanned):
+        raise UsageError(
+            f"{name} is in Fortran order or transposed, and a kernel sees only a pointer. Say "
+            'what it expects: `Kernel(..., order="C")` gives a const pointer a copy in C order, '
+            'and `order="K"` passes the array as it lies.'
+        )
     if order == "K":
-        if dense:
+        if array.transpose(axes).flags.c_contiguous:
             return False
         raise UsageError(
             f'{name} has gaps or runs backwards, so order="K" cannot pass it as it lies. '
             "Pass a `.copy()`."
         )
     if parameter.writable:
-        as_it_lies = ' `Kernel(..., order="K")` passes it as it lies.' if dense else ""
         raise UsageError(
             f"`{parameter.declaration}` may be written to, so it needs a contiguous array. "
-            f"Pass a `.copy()`, or declare it const.{as_it_lies}"
-        )
-    if dense and order is None:
-        warnings.warn(
-            f"{name} is in Fortran order or transposed, and the kernel gets a copy in C order, "
-            'which is wrong if it expects columns. Say which you mean: `Kernel(..., order="C")` '
-            'copies, and `order="K"` passes the array as it lies.',
-            NbgpuWarning,
-            stacklevel=4,
+            "Pass a `.copy()`, or declare it const."
         )
     return True
 
@@ -127,18 +100,22 @@ def numbers(name: str, values: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any
 
 def _by_value(parameter: Parameter, value: Any) -> np.generic | bytes:
     """Return a number as a NumPy scalar, and a vector or a struct as its bytes."""
-    if parameter.dtype is None:
-        if isinstance(value, np.void | np.ndarray) and value.dtype.names and value.size == 1:
-            return value.tobytes()
-        if parameter.vector is not None:
-            length = parameter.vector.shape[0]
-            elements = numbers(f"`{parameter.declaration}`", value, parameter.vector.base)
-            if elements.size != length:
-                raise UsageError(
-                    f"`{parameter.declaration}` takes {length} numbers, not {value!r}."
-                )
-            return elements.tobytes()
-    return parameter.scalar(value)
+    if parameter.dtype is not None:
+        return parameter.scalar(value)
+    name = f"`{parameter.declaration}`"
+    is_struct = isinstance(value, np.void | np.ndarray) and value.dtype.names
+    if parameter.vector is not None and not is_struct:
+        value = numbers(name, value, parameter.vector.base)
+        if value.size != parameter.vector.shape[0]:
+            raise UsageError(f"{name} takes {parameter.vector.shape[0]} numbers, not {value.size}.")
+    elif not (is_struct or isinstance(value, np.number | np.bool_)):
+        raise UsageError(f"{name} takes a NumPy scalar of its type, not {value!r}.")
+    if parameter.size not in (None, value.nbytes):
+        raise UsageError(
+            f"{name} has {parameter.size} bytes, and its argument has {value.nbytes}. "
+            "For a struct, make the dtype with `numpy.dtype([...], align=True)`."
+        )
+    return bytes(value.tobytes())
 
 
 def convert(
@@ -156,20 +133,6 @@ def convert(
         if not device.owns(value) and (view := _borrow(device, parameter, value)) is not None:
             borrowed.append(value)
             value = view
-        _check_array(device, parameter, value)
+        checks.array(device, parameter.name, value, parameter.dtypes or checks.STORABLE)
         values.append(plan.contiguous(value) if _needs_copy(parameter, value, order) else value)
     return values, borrowed
-
-
-def check_sizes(
-    parameters: Sequence[Parameter], values: Sequence[Any], sizes: Sequence[int]
-) -> None:
-    """Compare what only the compiler could size, such as a struct, with what was given."""
-    for parameter, value, size in zip(parameters, values, sizes, strict=False):
-        if (parameter.dtype is None or parameter.aliased) and not parameter.pointer:
-            given = len(value) if isinstance(value, bytes) else value.nbytes
-            if given != size:
-                raise UsageError(
-                    f"`{parameter.declaration}` has {size} bytes, and its argument has {given}. "
-                    "For a struct, make the dtype with `numpy.dtype([...], align=True)`."
-                )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbgpu.errors import UsageError
-from nbgpu.kernels.program.signature import Signature, find_kernels, resolve_types, without_comments
+from nbgpu.kernels.program.signature import Signature, find_kernels, without_comments
 
 SOURCES = Path(__file__).parents[1] / "cuda"
 _INCLUDE = re.compile(r'^#include "(\w+\.cuh)"\n', re.MULTILINE)
@@ -49,8 +49,7 @@ class Program:
     @cached_property
     def signature(self) -> Signature | None:
         plain_name = self.name.partition("<")[0].rpartition("::")[2].strip()
-        found = next((kernel for kernel in self.kernels if kernel.name == plain_name), None)
-        return resolve_types(found, self.code, self.name) if found else None
+        return next((kernel for kernel in self.kernels if kernel.name == plain_name), None)
 
     @property
     def header(self) -> str:

@@ -7,7 +7,7 @@ import numbers
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -15,44 +15,29 @@ import numpy as np
 
 from nbgpu.errors import UsageError
 
-C_TYPES: dict[np.dtype[Any], str] = {
-    np.dtype(dtype): name
-    for name, dtype in {
-        "bool": np.bool_,
-        "signed char": np.int8,
-        "short": np.int16,
-        "int": np.int32,
-        "long long": np.int64,
-        "unsigned char": np.uint8,
-        "unsigned short": np.uint16,
-        "unsigned int": np.uint32,
-        "unsigned long long": np.uint64,
-        "__half": np.float16,
-        "float": np.float32,
-        "double": np.float64,
+_CODES = {"char": "b", "short": "h", "int": "i", "long": "l", "long long": "q"}  # NumPy's
+NUMBERS: dict[str, np.dtype[Any]] = {
+    name: np.dtype(code)
+    for name, code in {
+        "bool": "?",
+        **_CODES,
+        "signed char": "b",
+        **{f"unsigned {name}": code.upper() for name, code in _CODES.items()},
+        "__half": "e",
+        "float": "f",
+        "double": "d",
     }.items()
 }
-_DTYPES: dict[str, np.dtype[Any]] = {name: dtype for dtype, name in C_TYPES.items()} | {
-    "unsigned": np.dtype(np.uint32),
-    "long": np.dtype("long"),
-    "unsigned long": np.dtype("L"),
-    "size_t": np.dtype(np.uint64),
-    "ptrdiff_t": np.dtype(np.int64),
-    "uint": np.dtype(np.uint32),
-    "half": np.dtype(np.float16),
-}
-_DTYPES |= {f"{dtype}_t": dtype for dtype in C_TYPES if dtype.kind in "iu"}
-_DTYPES |= {
-    f"{name} int": dtype for name, dtype in _DTYPES.items() if name.endswith(("short", "long"))
-}
-_ELEMENTS = {"char": "b", "short": "h", "int": "i", "long": "l", "longlong": "q"}
+C_TYPES = {dtype: name for name, dtype in NUMBERS.items()}  # the last of equals is the surest
+_DTYPES = NUMBERS | {"unsigned": np.dtype(np.uint32), "size_t": np.dtype(np.uint64)}
+_ELEMENTS = {name.replace(" ", ""): code for name, code in _CODES.items()}
 _ELEMENTS |= {f"u{name}": code.upper() for name, code in _ELEMENTS.items()}
-_VECTORS: dict[str, np.dtype[Any]] = {
+VECTORS: dict[str, np.dtype[Any]] = {
     f"{name}{length}": np.dtype((code, (length,)))
     for name, code in (_ELEMENTS | {"float": "f", "double": "d"}).items()
     for length in (1, 2, 3, 4)
 }
-_VECTORS |= {"dim3": _VECTORS["uint3"], **dict.fromkeys(("half2", "__half2"), np.dtype("(2,)e"))}
+VECTORS |= {"dim3": VECTORS["uint3"], "__half2": np.dtype("(2,)e")}
 _QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_constant__"}
 _TOKEN = re.compile(r'"[^"]*"|[][(){}<>, ]')
 _NOT_CODE = re.compile(
@@ -63,13 +48,6 @@ _NOT_CODE = re.compile(
 _KERNEL = re.compile(
     r'(extern\s*"C"\s*(?:void\s+)?)?\b__global__[\w\s]*?\b(\w+)\s*\(((?:[^()]|\([^()]*\))*)\)\s*\{'
 )
-_TEMPLATE = re.compile(r"\btemplate\s*<([^;{}]*)>[\w\s]*$")
-_ALIASES = (
-    r"\btypedef\s(?P<type>[^;]*?)\b(?P<name>\w+)\s*;",
-    r"\btypedef\s[\w\s]*?\b(?P<name>\w+)\s*(?P<type>__attribute__|\[)",  # no single number
-    r"\busing\s+(?P<name>\w+)\s*=(?P<type>[^;]*);",
-    r"#[ \t]*define[ \t]+(?P<name>\w+)(?P<type>.*)",
-)
 
 
 @dataclass(frozen=True)
@@ -79,11 +57,19 @@ class Parameter:
     writable: bool
     dtype: np.dtype[Any] | None  # None for void, a vector, a struct or an unknown name
     vector: np.dtype[Any] | None = None  # for float4 and its kin: the elements, with their shape
-    aliased: bool = False  # the dtype was read from a typedef, a macro or a template argument
+    size: int | None = None  # in bytes, if the compiler was asked
 
     @cached_property
     def name(self) -> str:
         return str(re.findall(r"\w+", self.declaration.partition("[")[0])[-1])
+
+    @cached_property
+    def dtypes(self) -> list[np.dtype[Any]]:
+        """Those of the arrays that it would not misread. None are known for a struct or void."""
+        element = self.dtype if self.vector is None else self.vector.base
+        if re.search(r"(?<!signed )\bchar\b", self.declaration) and element == np.int8:
+            return [np.dtype(np.int8), np.dtype(np.uint8)]  # its sign is the compiler's choice
+        return [] if element is None else [element]
 
     @cached_property
     def _integers(self) -> range:
@@ -94,11 +80,8 @@ class Parameter:
 
     def scalar(self, value: Any) -> np.generic:
         """Return a number as the NumPy scalar of exactly this parameter's type."""
-        if self.dtype is None:
-            if isinstance(value, np.generic) and value.dtype in C_TYPES:
-                return value
-            wanted = "a NumPy scalar of its type, such as numpy.float32(2) or a structured one"
-        elif self.dtype.kind == "f":
+        assert self.dtype is not None
+        if self.dtype.kind == "f":
             if isinstance(value, numbers.Real):
                 with suppress(OverflowError):  # an integer past the largest double
                     return self.dtype.type(value)  # type: ignore[no-any-return]
@@ -116,16 +99,16 @@ class Signature:
     name: str
     unmangled: bool  # declared extern "C"
     parameters: tuple[Parameter, ...]
-    template: tuple[str, ...] = ()  # the names of its template parameters
 
 
 def read_declaration(text: str, defines: Mapping[str, object]) -> Parameter:
+    """Read a plain declaration. Any other has no dtype until kernel/types.py asks the compiler."""
     words = re.findall(r"[^\W\d]\w*", text.partition("[")[0])
     words = [str(defines.get(word, word)) for word in words if word not in _QUALIFIERS]
-    dtype = _DTYPES.get(" ".join(words), _DTYPES.get(" ".join(words[:-1])))  # the name is optional
+    type_ = " ".join(words if _DTYPES.keys() & words[-1:] else words[:-1])  # less its name
+    dtype = _DTYPES.get(type_) if text.count("*") + ("[" in text) < 2 else None
     writable = "const" not in text.partition("*")[0].split()
-    vector = _VECTORS.get(words[0]) if words else None
-    return Parameter(" ".join(text.split()), "*" in text or "[" in text, writable, dtype, vector)
+    return Parameter(" ".join(text.split()), "*" in text or "[" in text, writable, dtype)
 
 
 def split_list(text: str, separator: str = ",") -> list[str]:
@@ -151,54 +134,15 @@ def find_kernels(code: str, defines: Mapping[str, object]) -> list[Signature]:
     for match in _KERNEL.finditer(code):
         texts = [] if match[3].strip() in ("", "void") else split_list(match[3])
         parameters = tuple(read_declaration(text, defines) for text in texts)
-        head = _TEMPLATE.search(code, 0, match.start())
-        names = (
-            re.split(r"\W", each.partition("=")[0].strip())[-1]
-            for each in split_list(head[1] if head else "")
-        )
-        found.append(Signature(match[2], bool(match[1]), parameters, tuple(filter(None, names))))
+        found.append(Signature(match[2], bool(match[1]), parameters))
     return found
 
 
-def _aliases(code: str) -> dict[str, str]:
-    """Return what each typedef and macro stands for, unless `#if` or a scope offers a choice."""
-    meanings: dict[str, set[str]] = {}
-    for pattern in _ALIASES:
-        for match in re.finditer(pattern, code):
-            meanings.setdefault(match["name"], set()).add(match["type"].strip())
-    return {name: texts.pop() for name, texts in meanings.items() if len(texts) == 1}
-
-
-def resolve_types(signature: Signature, code: str, name: str) -> Signature:
-    """Fill in the types that typedefs, macros and the template arguments in `name` give."""
-    given = split_list(name.partition("<")[2].rpartition(">")[0])
-    aliases = _aliases(code) | dict.fromkeys(signature.template, "")
-    aliases |= dict(zip(signature.template, given, strict=False))
-
-    def resolve(parameter: Parameter) -> Parameter:
-        words = [
-            word for word in re.findall(r"\w+", parameter.declaration) if word not in _QUALIFIERS
-        ]
-        if parameter.dtype is not None or re.search("[<:]", parameter.declaration) or not words:
-            return parameter
-        type_ = words[0]
-        for _ in aliases:  # one may stand for another
-            type_ = aliases.get(type_, type_)
-        dtype = _DTYPES.get(type_) if words[0] in aliases and len(words) <= 2 else None
-        return parameter if dtype is None else replace(parameter, dtype=dtype, aliased=True)
-
-    return replace(signature, parameters=tuple(map(resolve, signature.parameters)))
-
-
-def find_constants(code: str) -> dict[str, Parameter]:
-    """Return the `__constant__` variables, by name."""
+def find_constants(code: str) -> dict[str, str]:
+    """Return the `__constant__` variables, by name, each with its qualifiers and type."""
     found = {}
     for before, after in re.findall(r"([\w \t]*)\b__constant__\b([^;]*);", code):
-        text = re.sub(r"__device__|(?:__align__|alignas)\s*\(\w+\)", "", before + after)
-        first, *others = (part.partition("=")[0] for part in split_list(text))
-        type_ = re.sub(r"\w+\s*$", "", first.partition("[")[0])
-        for declaration in (first, *(type_ + other for other in others)):
-            if re.search(r"\w", declaration):
-                variable = read_declaration(declaration, {})
-                found[variable.name] = variable
+        declarators = [re.split(r"[\[=]", part)[0] for part in split_list(before + after)]
+        for declarator in declarators:
+            found |= dict.fromkeys(re.findall(r"\w+", declarator)[-1:], declarators[0])
     return found

@@ -1,8 +1,6 @@
 """Random numbers on the device, the same on every device."""
 
 import math
-import os
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -24,17 +22,6 @@ MAX_SUBSTREAMS = 2**22
 _SUM_TOLERANCE = 1e-4  # of a row of probabilities
 _HALF = np.dtype(np.float16)
 _MIN_ROUNDS = 32  # draws of one thread, below which jumping ahead costs more than they do
-
-_lock = threading.RLock()  # held from reading a generator's state until its draw is queued
-
-
-def _unlock_in_child() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def _probabilities(plan: Plan, p: Any) -> Any:
@@ -84,7 +71,7 @@ class Generator:
         return f"Generator(seed={self._start}, substreams={self._substreams})"
 
     def __getstate__(self) -> dict[str, Any]:
-        with _lock:
+        with selection.lock:
             return vars(self) | {"_state": None if self._state is None else to_host(self._state)}
 
     def jumped(self, jumps: int = 1) -> "Generator":
@@ -116,7 +103,7 @@ class Generator:
             # A power of two, because each set bit of a jump costs a matrix product.
             each = 1 << (max(rounds // parts, _MIN_ROUNDS).bit_length() - 1)
         grid = ceil_div(min(substreams, count), threads * run), ceil_div(rounds, each)
-        with _lock:
+        with selection.lock:  # from reading the state until the draw is queued
             if self._state is None:
                 self._state = mrg31k3p.substream_states(self._start, substreams)
             if not plan.device.owns(self._state):

@@ -65,8 +65,8 @@ NBGPU_PER_WORKER char* message;
 
 #ifdef NBGPU_CHECKED  // checker/instrument.py adds calls of the first, and replaces the second
 extern "C" __attribute__((used)) void* nbgpu_watch(void* address, size_t size, int site,
-                                                   nbgpu::Count path) {
-  return nbgpu::current->watch(nbgpu::current, address, size, site, path);
+                                                   size_t path, size_t subscript) {
+  return nbgpu::current->watch(nbgpu::current, address, size, site, path, subscript);
 }
 extern "C" inline void* nbgpu_event(void* address, size_t, int, int) { return address; }
 #endif
@@ -122,7 +122,7 @@ constexpr int MONOTONIC = 8;
 constexpr int MONOTONIC = 1;
 #endif
 
-inline void fail(const char* condition, int line) {
+[[noreturn]] inline void fail(const char* condition, int line) {
   __builtin_snprintf(message, MAX_MESSAGE,
                      "failed `assert(%.300s)` on line %d, in thread (%u, %u, %u) of block "
                      "(%u, %u, %u)", condition, line, threadIdx.x, threadIdx.y, threadIdx.z,
@@ -132,7 +132,7 @@ inline void fail(const char* condition, int line) {
 }  // namespace nbgpu
 
 #define assert(...) ((__VA_ARGS__) ? (void)0 : nbgpu::fail(#__VA_ARGS__, __LINE__))
-inline void __trap() { __builtin_trap(); }
+[[noreturn]] inline void __trap() { __builtin_trap(); }
 
 inline long long clock64() {  // it counts nanoseconds here
   nbgpu::Time now = {};

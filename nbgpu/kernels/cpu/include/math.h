@@ -1,16 +1,16 @@
 // The programming guide's standard mathematical functions. Their last bits differ from a GPU's.
 
 // Given a double version, adds namef and the overloads for floats and for whole numbers.
-#define NBGPU_OVERLOADS1(name, in_float)                     \
-  inline float name##f(float x) { return in_float; }         \
-  inline float name(float x) { return name##f(x); }
-#define NBGPU_MATH1(name)                                                \
-  template <class T> double name(T x) { return __builtin_##name(x); }    \
+#define NBGPU_OVERLOADS1(name, in_float)                           \
+  [[nodiscard]] inline float name##f(float x) { return in_float; } \
+  [[nodiscard]] inline float name(float x) { return name##f(x); }
+#define NBGPU_MATH1(name)                                                           \
+  template <class T> [[nodiscard]] double name(T x) { return __builtin_##name(x); } \
   NBGPU_OVERLOADS1(name, __builtin_##name##f(x))
-#define NBGPU_MATH2(name)                                                       \
-  inline float name##f(float x, float y) { return __builtin_##name##f(x, y); }  \
-  inline float name(float x, float y) { return name##f(x, y); }                 \
-  template <class T, class U> double name(T x, U y) { return __builtin_##name(x, y); }
+#define NBGPU_MATH2(name)                                                                    \
+  [[nodiscard]] inline float name##f(float x, float y) { return __builtin_##name##f(x, y); } \
+  [[nodiscard]] inline float name(float x, float y) { return name##f(x, y); }                \
+  template <class T, class U> [[nodiscard]] double name(T x, U y) { return __builtin_##name(x, y); }
 #define NBGPU_TO_INTEGER(T, name)                                \
   inline T name##f(float x) { return __builtin_##name##f(x); }   \
   inline T name(double x) { return __builtin_##name(x); }
@@ -40,10 +40,10 @@ template <class T> bool isnan(T x) { return __builtin_isnan((double)x); }
 template <class T> bool isinf(T x) { return __builtin_isinf((double)x); }
 template <class T> bool isfinite(T x) { return __builtin_isfinite((double)x); }
 template <class T> bool signbit(T x) { return __builtin_signbit((double)x); }
-template <class T> T abs(T x) { return x <= 0 ? 0 - x : x; }
+template <class T> [[nodiscard]] T abs(T x) { return x <= 0 ? 0 - x : x; }
 // As in CUDA, a NaN loses to a number.
-template <class T, class U> auto min(T x, U y) { return y < x || x != x ? y : x; }
-template <class T, class U> auto max(T x, U y) { return y > x || x != x ? y : x; }
+template <class T, class U> [[nodiscard]] auto min(T x, U y) { return y < x || x != x ? y : x; }
+template <class T, class U> [[nodiscard]] auto max(T x, U y) { return y > x || x != x ? y : x; }
 
 namespace nbgpu {
 extern "C" double j0(double), j1(double), jn(int, double), y0(double), y1(double), yn(int, double);

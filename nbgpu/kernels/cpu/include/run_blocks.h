@@ -40,8 +40,7 @@ template <auto kernel, class... Parameters> struct Entry<kernel, void (*)(Parame
         for (unsigned z = 0; z < depth; z++) {
           for (unsigned y = 0; y < height; y++) {
             for (unsigned x = 0; x < width; x++) {
-              threadIdx = NBGPU_REVERSE ? uint3{width - 1 - x, height - 1 - y, depth - 1 - z}
-                                        : uint3{x, y, z};
+              threadIdx = {x, y, z};
               kernel(arguments...);
             }
           }
@@ -70,7 +69,6 @@ template <auto kernel, class... Parameters> struct Entry<kernel, void (*)(Parame
 
 #define NBGPU_ENTRY(...)                                                                       \
   using nbgpu_Entry = nbgpu::Entry<&::__VA_ARGS__>;                                            \
-  NBGPU_EXPORT int nbgpu_parameter_size(int nbgpu_i) { return nbgpu_Entry::sizes[nbgpu_i]; }   \
   NBGPU_EXPORT void nbgpu_run(const nbgpu::Launch& nbgpu_launch, nbgpu::Count nbgpu_first,     \
                               nbgpu::Count nbgpu_end, char* nbgpu_message) {                   \
     nbgpu::message = nbgpu_message;                                                            \

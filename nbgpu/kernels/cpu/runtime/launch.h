@@ -15,7 +15,7 @@ enum State { READY, PAUSED, DONE, AT_BARRIER, AT_SYNCWARP, AT_EXCHANGE, AT_ACTIV
 
 // What a checked kernel reports. checker/protocol.py describes them.
 enum Event { READ, WRITE, VOLATILE_READ, VOLATILE_WRITE, UPDATE, COMPARE, REPLACE, WAIT, FENCE,
-             RETURN, LOOP, NO_LANE };
+             RETURN, LOOP, CALL, NO_LANE };
 
 struct Thread {
   Context context;
@@ -38,7 +38,7 @@ struct Block {
   int votes;               // at the last barrier
   char* message;           // where a failed assertion describes itself
   // The checker's.
-  void* (*watch)(Block*, void* address, Count size, int site, Count path);
+  void* (*watch)(Block*, void* address, Count size, int site, Count path, Count subscript);
   void* (*allocate)(Block*, Count size);
 };
 
@@ -53,7 +53,6 @@ struct Launch {
   void (*run)(const Launch&, Count first_block, Count end_block, char* message);
   void(NBGPU_THREAD_ABI* start)(Block*);
   double* times;  // where to note the start and the end, or null
-  Count reverse;  // the order of a block's threads
   unsigned grid[3], block[3];
   Count arguments[512];  // each takes whole words. CUDA allows 4 KiB too
 };

@@ -28,10 +28,8 @@ template <class Observer> struct Scheduler : Block {
         }
       }
     }
-    const int warps = (size + WARP - 1) / WARP;
     do {
-      for (int i = 0; i < warps; i++) {
-        const int start = in_order(i, warps) * WARP;
+      for (int start = 0; start < size; start += WARP) {
         run_warp(threads + start, size - start < WARP ? size - start : WARP);
       }
     } while (release_block());
@@ -39,7 +37,6 @@ template <class Observer> struct Scheduler : Block {
 
  private:
   Observer& observer() { return *static_cast<Observer*>(this); }
-  int in_order(int i, int count) { return launch->reverse ? count - 1 - i : i; }
 
   char* top_of_stack(int thread) {
 #ifdef __x86_64__
@@ -54,7 +51,7 @@ template <class Observer> struct Scheduler : Block {
     do {
       any_in_warp_function = false;
       for (int i = 0; i < lanes; i++) {
-        Thread& thread = warp[in_order(i, lanes)];
+        Thread& thread = warp[i];
         if (thread.state == READY && !observer().on_resume(thread)) thread.state = DONE;
         if (thread.state == READY) {
           running = &thread;
