@@ -5,7 +5,7 @@ import os
 from nbgpu.binding.device import Device, details, format_age, lease_holder, own_file
 from nbgpu.binding.inventory import QueueEntry, Survey
 from nbgpu.hardware.gpu import Process
-from nbgpu.report import html, markup, text
+from nbgpu.report import text
 from nbgpu.report.blocks import (
     BLUE,
     FAINT,
@@ -175,10 +175,6 @@ def tables(survey: Survey) -> Blocks:
 
 def table_text(survey: Survey, width: int | None) -> str:
     return text.render(tables(survey), width)
-
-
-def table_html(survey: Survey) -> markup.Html:
-    return markup.Html(html.render(tables(survey)))
 
 
 @layout.register
