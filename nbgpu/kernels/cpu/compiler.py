@@ -151,7 +151,8 @@ def build_kernel(
         text = dialect.translate(program, own)
         identity = text, flags, program.exact, rewriters
         library = _load(program.name, identity, partial(compile_in, text))
-        _check_sizes(program, ir.description(library)["variables"])
+        if not program.defines:  # a shipped kernel that is tuned for the CPU may use more
+            _check_sizes(program, ir.description(library)["variables"])
         return library
 
     try:
