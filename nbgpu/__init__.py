@@ -19,22 +19,23 @@ from nbgpu.errors import (
 from nbgpu.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from nbgpu.analysis.trace import Trace, read_trace
     from nbgpu.binding import Binding, Device, bind, list_devices, release
     from nbgpu.binding.info import SystemInfo, system_info
     from nbgpu.holders import FreedMemory, Holder, MemoryHolders
     from nbgpu.memory.tracking import DeviceChange, MemoryChange, track_memory
     from nbgpu.monitor.history import memory_history
     from nbgpu.monitor.usage import DeviceMemory, MemoryUsage, memory_usage
+    from nbgpu.record.steps import step
     from nbgpu.shell import free_memory, memory_holders
     from nbgpu.timing import Timing, benchmark, synchronize, timer
-    from nbgpu.timing.trace import Trace, read_trace
 else:
 
     def __getattr__(name: str) -> Any:
         # Each job is imported at first use, to keep `%load_ext nbgpu` light.
         for job, names in _JOBS.items():
             if name in names:
-                return getattr(import_module(f"nbgpu.{job}"), name)
+                return globals().setdefault(name, getattr(import_module(f"nbgpu.{job}"), name))
         raise AttributeError(f"module 'nbgpu' has no attribute {name!r}")
 
 
@@ -47,7 +48,8 @@ _JOBS = {
     "monitor.usage": ("DeviceMemory", "MemoryUsage", "memory_usage"),
     "shell": ("free_memory", "memory_holders"),
     "timing": ("Timing", "benchmark", "synchronize", "timer"),
-    "timing.trace": ("Trace", "read_trace"),
+    "analysis.trace": ("Trace", "read_trace"),
+    "record.steps": ("step",),
 }
 __all__ = [
     "Binding",
@@ -79,6 +81,7 @@ __all__ = [
     "memory_usage",
     "read_trace",
     "release",
+    "step",
     "synchronize",
     "system_info",
     "timer",

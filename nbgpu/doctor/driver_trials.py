@@ -12,12 +12,10 @@ from nbgpu.errors import DriverError
 from nbgpu.hardware import bare_cuda, cuda, discovery, nvml
 from nbgpu.hardware.gpu import Gpu
 from nbgpu.timing import timer
-from nbgpu.timing.once import trace_once
-from nbgpu.timing.options import Options
 from nbgpu.units import MIB, format_duration, format_size
 
 if TYPE_CHECKING:
-    from nbgpu.timing.trace import Trace
+    from nbgpu.analysis.trace import Trace
 
 _ALLOCATION = 64 * MIB
 _SPIN_S = 0.1
@@ -167,13 +165,12 @@ def trace_matches_work(profiler: bool, shared: bool) -> Verdict:
     if isinstance(kernel := _spin_kernel(), Verdict):
         return kernel
 
-    def work() -> None:
-        kernel.launch(_SPIN_S)
-        kernel.wait()
-        time.sleep(3 * _SPIN_S)
-
     for _ in range(_TRACE_ATTEMPTS):
-        trace = trace_once(work, globals(), Options()).timing.trace
+        with timer(trace=True) as timing:
+            kernel.launch(_SPIN_S)
+            kernel.wait()
+            time.sleep(3 * _SPIN_S)
+        trace = timing.trace
         assert trace
         if profiler and trace.estimated:
             reason = "PyTorch's profiler cannot see the GPU, so `--trace` waits after each line"

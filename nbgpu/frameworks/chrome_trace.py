@@ -1,18 +1,32 @@
-"""Reads Chrome's trace format, as PyTorch's profiler writes it, into a Recording."""
+"""Reads Chrome's trace format, as PyTorch's profiler and nbgpu write it, into a Capture."""
 
 import json
 import math
 import re
 from array import array
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbgpu import log
-from nbgpu.frameworks.recording import COPY, FILL, HOST, KERNEL, KINDS, RANGE, WAIT, Recording
+from nbgpu.frameworks.capture import (
+    COPY,
+    FILL,
+    HOST,
+    KERNEL,
+    KINDS,
+    LOST,
+    ONE_OFF,
+    RANGE,
+    WAIT,
+    Allocation,
+    Capture,
+    Card,
+)
 
-# The category that nbgpu writes for each kind. Others on a device's rows are no work.
+# The category that nbgpu writes for each kind.
 CATEGORIES = {
     KERNEL: "kernel",
     COPY: "gpu_memcpy",
@@ -20,18 +34,28 @@ CATEGORIES = {
     HOST: "cpu_op",
     WAIT: "wait",
     RANGE: "user_annotation",
+    ONE_OFF: "overhead",
+    LOST: "lost",
 }
 _KINDS = (
     {category: kind for kind, category in CATEGORIES.items()}
     | {"Kernel": KERNEL, "Memcpy": COPY, "Memset": FILL}
     | dict.fromkeys(("cuda_runtime", "cuda_driver", "xpu_runtime", "Runtime", "Operator"), HOST)
 )
+# Any other category is taken for the work of an accelerator that nbgpu cannot read.
+_NO_WORK = (None, "line", "python_function", "gpu_user_annotation", "cuda_sync", "Trace")
 _ON_DEVICE = (KERNEL, COPY, FILL)
 _BLOCKING_CALL = re.compile(
-    r"(cuda|cu|hip)((Device|Stream|Event|Ctx|Thread)Synchronize|Memcpy(DtoH|HtoD|WithStream)?)(_\w+)?"
+    r"(cuda|cu|hip)((Device|Stream|Event|Ctx|Thread)Synchronize|Memcpy(DtoH|HtoD|WithStream)?|Free)"
+    r"(_\w+)?"
 )
 _BLOCKING_COPY = re.compile(r"Memcpy DtoH .*Pageable.*")  # even the "Async" call waits for these
+_LAUNCH = re.compile(r"(cuda|cu|hip)\w*Launch(Cooperative)?Kernel\w*")
+_CAPTURE = re.compile(r"(cuda|cu|hip)StreamBeginCapture\w*")
 _OPERATOR = re.compile(r"\w+::\w+")  # as aten::mm, and not a region such as CompiledFunction
+BACKWARD_NODE = re.compile(r"autograd::engine::evaluate_function: .*")
+_DTYPES = {"float": "float32", "double": "float64", "c10::Half": "float16", "long int": "int64"}
+_MOST_INPUTS = 3
 
 Indices = NDArray[np.intp]
 
@@ -55,101 +79,183 @@ def parents(rows: NDArray[Any], starts: NDArray[np.float64], ends: NDArray[np.fl
     return result
 
 
-def parse(text: str | bytes, recording: Recording) -> dict[str, Any]:
-    """Add a file's events to an empty recording. Return the file's other entries.
+def _inputs(shapes: list[Any], dtypes: list[str]) -> str:
+    """Return the first tensor's dtype, and the first few shapes."""
+    tensors = [(s, d) for s, d in zip(shapes, dtypes, strict=False) if s and type(s[0]) is int]
+    if not tensors:
+        return ""
+    dtype = _DTYPES.get(tensors[0][1]) or tensors[0][1].removeprefix("c10::").lower()
+    sizes = ["×".join(map(str, shape)) for shape, _ in tensors[:_MOST_INPUTS]]
+    return f"{dtype.replace(' ', '_')} {', '.join(sizes)}"
 
-    Raises ValueError if the text is no JSON or an event is malformed.
-    """
-    add, correlations = recording.add, array("d")
-    rows: dict[tuple[object, ...], str] = {}
-    origin, session_end = None, math.inf
 
-    def take(entry: dict[str, Any]) -> object:
-        """Keep only the columns of each event, so that the parsed file is never in memory."""
-        nonlocal origin, session_end
+class _Reader:
+    """Keeps only the columns of each event, so that the parsed file is never in memory."""
+
+    def __init__(self, capture: Capture, gpus: Mapping[int, str]) -> None:
+        self._capture, self._gpus = capture, gpus
+        self._rows: dict[tuple[object, ...], str] = {}
+        self.links = array("d")  # for each event: its correlation and autograd's sequence number
+        self.zero: Any = None  # the first event's time; a float would lose the fractions of others
+        self.session_end, self.foreign = math.inf, False
+
+    def _row(self, on_device: bool, process: Any, thread: object) -> str:
+        gpu = f"GPU {self._gpus.get(process, process)}"
+        if isinstance(thread, str) and not thread.isdigit():
+            return f"{gpu} {thread}" if on_device and isinstance(process, int) else thread
+        return f"{gpu} stream {thread}" if on_device else f"thread {thread}"
+
+    def _seconds(self, time: Any) -> float:
+        if self.zero is None:
+            self.zero = time
+        return math.nan if time is None else float((time - self.zero) * 1e-6)
+
+    def take(self, entry: dict[str, Any]) -> object:
         phase = entry.get("ph")
-        if phase != "X":
-            return entry if phase is None else None
-        category = entry.get("cat")
-        kind = _KINDS.get(category)  # type: ignore[arg-type]
-        if kind or category == "Trace":
-            if origin is None:
-                origin = entry["ts"]  # a float would lose the fractions of so large a number
-            start = (entry["ts"] - origin) * 1e-6
-            end = start + entry["dur"] * 1e-6
-            if not kind:
-                session_end = end
-                return None
-            details = entry.get("args") or {}
-            place = (kind in _ON_DEVICE, entry.get("pid"), entry.get("tid"))
-            row = rows.get(place) or rows.setdefault(place, _row(*place))
-            if "queued at" in details:  # as `Trace.save` writes it
-                queued = math.nan if (at := details["queued at"]) is None else (at - origin) * 1e-6
-                add(kind, str(entry["name"]), row, start, end, queued, str(details["operator"]))
-            else:
-                add(kind, str(entry["name"]), row, start, end)
-            correlations.append(details.get("correlation") or -1)
+        if phase is None:
+            return entry
+        details, category = entry.get("args") or {}, entry.get("cat")
+        if phase == "X" and (kind := _KINDS.get(category)):  # type: ignore[arg-type]
+            self._add(kind, entry, details)
+        elif category == "Trace":
+            self.session_end = self._seconds(entry["ts"] + entry["dur"])
+        elif phase == "X":
+            self.foreign |= category not in _NO_WORK
+        elif "Addr" in details and self._capture.allocations is not None:
+            device = details["Device Id"] if details["Device Type"] else -1
+            sizes = (details[name] for name in ("Bytes", "Total Allocated", "Total Reserved"))
+            at = self._seconds(entry["ts"])
+            self._capture.allocations.append(Allocation(at, device, details["Addr"], *sizes))
         return None
 
+    def _add(self, kind: str, entry: dict[str, Any], details: dict[str, Any]) -> None:
+        start = self._seconds(entry["ts"])
+        place = (kind in _ON_DEVICE, entry.get("pid"), entry.get("tid"))
+        row = self._rows.get(place) or self._rows.setdefault(place, self._row(*place))
+        event = kind, str(entry["name"]), row, start, start + entry["dur"] * 1e-6
+        if "queued at" in details:  # as nbgpu writes it
+            queued, origin = map(self._seconds, (details["queued at"], details.get("origin")))
+            texts = str(details["operator"]), str(details.get("inputs", ""))
+            self._capture.add(*event, queued, *texts, origin)
+        elif shapes := details.get("Input Dims"):
+            self._capture.add(*event, inputs=_inputs(shapes, details.get("Input type", [])))
+        else:
+            self._capture.add(*event)
+        self.links.extend((details.get("correlation") or -1, details.get("Sequence number", -1)))
+
+
+def parse(text: str, capture: Capture, gpus: Mapping[int, str]) -> dict[str, Any]:
+    """Add a file's events to an empty capture. Return the file's other entries.
+
+    `gpus` has the labels of CUDA's ordinals. Raises ValueError if the text is no JSON or an event
+    is malformed.
+    """
+    reader = _Reader(capture, gpus)
     try:
-        document = json.loads(text, object_hook=take)
+        document = json.loads(text, object_hook=reader.take)
+        document = document if isinstance(document, dict) else {}
+        for card in document.get("deviceProperties") or ():
+            capture.cards.append(Card(str(card.get("name", "")), int(card.get("computeMajor", 0))))
     except KeyError as error:
         raise ValueError(f"an event has no {error}") from None
     except (TypeError, AttributeError, OverflowError):
         log.debug("an event is malformed")
         raise ValueError("an event has a time that is not a number, or malformed args") from None
-    recording.offset = (origin or 0) * 1e-6
-    if correlations:
-        _join(recording, np.asarray(correlations), session_end)
-    return document if isinstance(document, dict) else {}
-
-
-def _row(on_device: bool, process: object, thread: object) -> str:
-    if isinstance(thread, str) and not thread.isdigit():
-        return f"GPU {process} {thread}" if on_device and isinstance(process, int) else thread
-    return f"GPU {process} stream {thread}" if on_device else f"thread {thread}"
-
-
-def _join(recording: Recording, correlations: NDArray[np.float64], session_end: float) -> None:
-    """Join device work to the call that queued it, and mark the calls that waited."""
-    kind, name, row, operator = np.asarray(recording.labels).reshape(-1, 4).T
-    start, end, queued = np.asarray(recording.times).reshape(-1, 3).T
-    if not (np.isfinite(start).all() and np.isfinite(end).all()):
+    if not np.isfinite(np.asarray(capture.times).reshape(-1, 4)[:, :2]).all():
         raise ValueError("an event's time is not a number")
-    ranges = kind == KINDS.index(RANGE)
-    end[ranges] = np.minimum(end[ranges], session_end)  # one that was still open has a wrong end
-    np.maximum(start, end, out=end)
+    capture.offset = (reader.zero or 0) * 1e-6
+    if reader.links and "nbgpu" not in document:
+        _Joiner(capture, reader).join()
+    return document
 
-    def named(pattern: re.Pattern[str]) -> NDArray[np.bool_]:
-        matches = np.array([bool(pattern.fullmatch(text)) for text in recording.texts])
-        return np.asarray(matches[name])
 
-    on_host, is_operator = np.flatnonzero(kind == KINDS.index(HOST)), named(_OPERATOR)
-    parent = np.full(len(kind), -1)
-    around = parents(row[on_host], start[on_host], end[on_host])
-    parent[on_host] = np.where(around < 0, -1, on_host[around])
-    waits = named(_BLOCKING_CALL) & (kind == KINDS.index(HOST))
+class _Joiner:
+    """Works out what the profiler's file leaves implicit. Its columns are views of the capture."""
 
-    calls = on_host[correlations[on_host] >= 0]
-    calls = calls[np.argsort(correlations[calls], kind="stable")]
-    if len(calls):
-        work = np.flatnonzero(kind <= KINDS.index(FILL))
-        call = calls[np.searchsorted(correlations[calls], correlations[work]) % len(calls)]
-        joined = correlations[call] == correlations[work]
-        work, call = work[joined], call[joined]
+    def __init__(self, capture: Capture, reader: _Reader) -> None:
+        self._capture, self._reader = capture, reader
+        labels, times = np.asarray(capture.labels), np.asarray(capture.times)
+        self.kind, self.name, self.row, self.operator, self.inputs = labels.reshape(-1, 5).T
+        self.start, self.end, self.queued, self.origin = times.reshape(-1, 4).T
+        self.correlation, self.sequence = np.asarray(reader.links).reshape(-1, 2).T
+        self.on_host = np.flatnonzero(self.kind == KINDS.index(HOST))
+        self.work = np.flatnonzero(self.kind <= KINDS.index(FILL))
+        self.is_operator = self._named(_OPERATOR)
+
+    def _named(self, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
+        matches = np.array([bool(pattern.fullmatch(text)) for text in self._capture.texts])
+        return np.asarray(matches[self.name])
+
+    def join(self) -> None:
+        start, end, host = self.start, self.end, self.on_host
+        ranges = self.kind == KINDS.index(RANGE)
+        # One that was still open has a wrong end.
+        end[ranges] = np.minimum(end[ranges], self._reader.session_end)
+        np.maximum(start, end, out=end)
+        self.parent = np.full(len(start), -1)
+        around = parents(self.row[host], start[host], end[host])
+        self.parent[host] = np.where(around < 0, -1, host[around])
+        waits = self._named(_BLOCKING_CALL) & (self.kind == KINDS.index(HOST))
+        waits[self._join_work_to_calls()] = True
+        self._mark_waits(waits)
+        self._join_backward_to_forward()
+        launched = self._named(_LAUNCH)
+        if len(self.work):
+            self._capture.device = "GPU"
+            if not self._named(_CAPTURE).any():  # a launch into a graph runs no kernel
+                self._mark_lost(launched & (self.correlation >= 0))
+        elif self._reader.foreign or launched.any():
+            self._capture.device = "GPU" if launched.any() else "accelerator"
+            self._capture.blind = True
+
+    def _join_work_to_calls(self) -> Indices:
+        """Return the calls whose copies blocked them."""
+        correlation, start = self.correlation, self.start
+        calls = self.on_host[correlation[self.on_host] >= 0]
+        if not len(calls):
+            return calls
+        calls = calls[np.argsort(correlation[calls], kind="stable")]
+        call = calls[np.searchsorted(correlation[calls], correlation[self.work]) % len(calls)]
+        joined = correlation[call] == correlation[self.work]
+        work, call = self.work[joined], call[joined]
         # Always inside the call: the GPU's clock can be off, and put a kernel before its launch.
-        queued[work] = np.clip(start[work], start[call], (start + end)[call] / 2)
-        caller = parent[call]
-        operator[work] = np.where((caller >= 0) & is_operator[caller], name[caller], 0)
-        waits[call[named(_BLOCKING_COPY)[work]]] = True
+        self.queued[work] = np.clip(start[work], start[call], (start + self.end)[call] / 2)
+        caller = self.parent[call]
+        known = (caller >= 0) & self.is_operator[caller]
+        self.operator[work] = np.where(known, self.name[caller], 0)
+        self.inputs[work] = np.where(known, self.inputs[caller], 0)
+        return call[self._named(_BLOCKING_COPY)[work]]
 
-    # `.item()` and `.cpu()` are a copy and a wait inside several operators. Each is one stall.
-    previous, item = -1, recording.texts.get("aten::item")
-    for index in sorted(np.flatnonzero(waits).tolist(), key=lambda i: (row[i], start[i])):
-        outermost = index
-        while parent[outermost] >= 0 and is_operator[parent[outermost]] and name[outermost] != item:
-            outermost = parent[outermost]
-        kind[index] = KINDS.index(WAIT)
-        operator[index] = name[outermost]
-        queued[index] = start[index] if outermost != previous else math.nan
-        previous = outermost
+    def _mark_waits(self, waits: NDArray[np.bool_]) -> None:
+        """`.item()` and `.cpu()` are a copy and a wait in several operators. Each is one stall."""
+        parent, name = self.parent, self.name
+        previous, item = -1, self._capture.texts.get("aten::item")
+        for index in sorted(np.flatnonzero(waits), key=lambda i: (self.row[i], self.start[i])):
+            outer = index
+            while parent[outer] >= 0 and self.is_operator[parent[outer]] and name[outer] != item:
+                outer = parent[outer]
+            self.kind[index], self.operator[index] = KINDS.index(WAIT), name[outer]
+            self.queued[index] = self.start[index] if outer != previous else math.nan
+            previous = outer
+
+    def _join_backward_to_forward(self) -> None:
+        """Of the operators with a node's number, the last made it. The others made no node."""
+        nodes = np.flatnonzero(self._named(BACKWARD_NODE))
+        in_node = np.isin(self.parent, nodes)
+        in_node[nodes] = True
+        forward = np.flatnonzero((self.sequence >= 0) & ~in_node)
+        forward = forward[np.argsort(self.start[forward])]
+        middles = (self.start + self.end)[forward] / 2
+        made = dict(zip(self.sequence[forward].tolist(), middles.tolist(), strict=True))
+        self.origin[nodes] = [made.get(each, math.nan) for each in self.sequence[nodes].tolist()]
+
+    def _mark_lost(self, launches: NDArray[np.bool_]) -> None:
+        """The device may have been busy from such a launch until the next work that is known."""
+        known = np.isin(self.correlation, self.correlation[self.work])
+        # A call that makes another, as the runtime calls the driver, is one launch.
+        known[self.parent[known & (self.parent >= 0)]] = True
+        lost = launches & ~known & ~(launches & known)[self.parent]
+        work = self.work[np.argsort(self.queued[self.work])]
+        resumed = np.append(self.start[work], self.end.max())
+        following = resumed[np.searchsorted(self.queued[work], self.start[lost])]
+        self.kind[lost], self.end[lost] = KINDS.index(LOST), np.maximum(following, self.end[lost])

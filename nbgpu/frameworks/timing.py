@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from nbgpu.frameworks.recording import Recording
+    from nbgpu.frameworks.capture import Capture
 
 from nbgpu.frameworks.base import Framework
 
@@ -20,14 +20,29 @@ class Waiter(NamedTuple):
     uses: Callable[[], int] | None = None  # a count that grows with new work; read after a wait
 
 
+class StepWatch(Protocol):
+    def leave_calls(self) -> None:
+        """Report no more calls of models."""
+
+    def close(self) -> None: ...
+
+
 class Timed(Framework):
     def waiter(self) -> Waiter | None:
         """Return a wait for work that the CUDA driver cannot see, if there can be any."""
         return None
 
-    def record(self) -> AbstractContextManager["Recording | None"]:
-        """Record the library's events for a trace. They are complete once the block has ended."""
+    def profiler_rank(self) -> int:
+        """Return 1 if the library has a profiler for the GPU, and 2 if it also works there."""
+        return 0
+
+    def record(self, *, device: bool, memory: bool) -> AbstractContextManager["Capture | None"]:
+        """Record the library's events. They are complete once the block has ended."""
         return nullcontext()
+
+    def watch_steps(self, thread: int, ended: Callable[[str, object], None]) -> StepWatch | None:
+        """Report each optimizer's step and model's call on a thread, as its phase and itself."""
+        return None
 
     def compilations(self) -> int:
         """Return how many times the library has compiled code so far, if it tells."""

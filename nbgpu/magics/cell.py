@@ -7,6 +7,7 @@ import ast
 import dis
 import inspect
 import io
+import sys
 import tokenize
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +15,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple, cast
 
 from nbgpu.errors import UsageError
+from nbgpu.record.clock import THREAD
 
 _BINDINGS = ("STORE_NAME", "STORE_GLOBAL", "DELETE_NAME", "DELETE_GLOBAL")
 _AWAIT = (
@@ -69,6 +71,8 @@ class Cell:
         silent = _ends_in_semicolon(self.python) or shell.ast_node_interactivity == "none"
         self._codes = [self._compile(shell, n, n is nodes[-1] and not silent) for n in nodes]
         self._runs = [self._runner(code) for code in self._codes]
+        # A stacked magic of ours starts the recording when its own body runs.
+        self._is_magic = source.lstrip().startswith(("%%gputime", "%%gpumem"))
         self._nodes, self._typed = nodes, (padding + source.strip()).splitlines()
 
     @property
@@ -110,6 +114,8 @@ class Cell:
         __tracebackhide__ = True
         value = None
         for run in self._runs:
+            if THREAD.recorder and not self._is_magic:
+                THREAD.recorder.statement(sys._getframe())
             value = run()
         return value
 
@@ -118,19 +124,6 @@ class Cell:
         """The names that the cell binds or deletes at its top level."""
         steps = (step for code in self._codes for step in dis.get_instructions(code))
         return {step.argval for step in steps if step.opname in _BINDINGS}
-
-    def checkpoint(self) -> Callable[[], None]:
-        """Return a function that puts the names which the cell binds back as they are now."""
-        assigned = self.assigned
-        saved = {name: self._locals[name] for name in assigned if name in self._locals}
-
-        def rewind() -> None:
-            for name in assigned.difference(saved):
-                self._locals.pop(name, None)  # or the second run would need room for both results
-            self._locals.update(saved)
-            saved.clear()
-
-        return rewind
 
 
 def without_own_frames(error: BaseException) -> BaseException:

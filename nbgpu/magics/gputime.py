@@ -19,7 +19,7 @@ _EXAMPLES = """\
   %gputime y = x @ x                     the same for one statement
   %gputime -r 20 -v t x @ x              median and IQR of 20 samples, stored in t
   %%gputime --trace                      where the time went, and what to try
-  %%gputime --lines                      which statement pays for which
+  %%gputime --lines                      each statement's naive and true time
   %gputime --bytes 2*x.nbytes x + 1      with the rate in GB/s
   %gputime -r 9 --name fft convolve(x)   keep it under a name, and then:
   %gputime --compare direct fft          table and plot, against the first"""
@@ -58,8 +58,10 @@ def _parser() -> Parser:
         type=_runs,
         help="unmeasured runs after the first (default: for 200 ms)",
     )
-    add("--trace", action="store_true", help="one run: a verdict, a timeline and time by line")
-    add("--lines", action="store_true", help="time each statement; runs the cell twice")
+    add("--trace", action="store_true", help="one run: steps, phases, findings and a timeline")
+    add("--steps", metavar="FIRST:END", help="with --trace: the steps to record in detail")
+    add("--follow", metavar="PACKAGE", action="append", help="with --trace: follow its lines too")
+    add("--lines", action="store_true", help="time each statement, with a wait after it")
     add("--cold", action="store_true", help="flush the GPU's L2 cache before each run")
     add("--events", action="store_true", help="add the current stream's CUDA-event interval")
     add("--bytes", metavar="EXPR", help="bytes that one run moves, to give GB/s")
@@ -73,7 +75,9 @@ def _parser() -> Parser:
 
 _STACKED = re.compile(r"\s*%%gpumem\b(?P<line>[^\n]*)\n(?P<body>.*)", re.DOTALL)
 _REPEATS = {"samples": "-r", "loops": "-n", "budget": "--budget", "warmup": "--warmup"}
-_LOCAL = _REPEATS | {name: f"--{name}" for name in ("trace", "lines", "cold", "events")}
+_LOCAL = _REPEATS | {
+    name: f"--{name}" for name in ("trace", "steps", "follow", "lines", "cold", "events")
+}
 _EXCLUDES = {
     "compare": _LOCAL | {name: f"--{name}" for name in ("bytes", "flops", "name", "cluster")},
     "cluster": _LOCAL,

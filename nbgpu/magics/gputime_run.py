@@ -3,7 +3,9 @@
 import argparse
 import base64
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 from IPython.display import display
@@ -15,15 +17,21 @@ from nbgpu.magics.front_end import has_front_end
 from nbgpu.magics.parser import did_you_mean
 from nbgpu.magics.progress import ProgressLine
 from nbgpu.magics.repeated_output import RepeatedOutput
-from nbgpu.report.markup import plain
 from nbgpu.timing import Timing, once, recent, repeat
 from nbgpu.timing.compare import Comparison
 from nbgpu.timing.notes import annotate
 from nbgpu.timing.options import Options, amount
-from nbgpu.timing.stopwatch import Measured
-from nbgpu.units import parse_size
+from nbgpu.timing.stopwatch import Measured, stopwatch
+from nbgpu.units import parse_size, plain
 
 _SOURCE_LENGTH = 200
+
+
+def _decimal_size(text: str) -> int:
+    """In a rate GB is 10⁹ bytes, as on a data sheet, and so it is in the size that gives one."""
+    size, unit = parse_size(text), text.lstrip("0123456789. ").lower()
+    power = "bkmgt".index(unit[0]) * ("i" not in unit)
+    return round(size * (1000 / 1024) ** power)
 
 
 def _count(option: str, expression: str | None, cell: Cell) -> Callable[[], float | None]:
@@ -38,7 +46,7 @@ def _count(option: str, expression: str | None, cell: Cell) -> Callable[[], floa
             raise UsageError(
                 f"{what} is no Python expression ({error.msg}). Quote one with spaces."
             ) from None
-        code = compile(str(parse_size(expression)), option, "eval")
+        code = compile(str(_decimal_size(expression)), option, "eval")
 
     def evaluate() -> float:
         try:
@@ -53,13 +61,23 @@ def _count(option: str, expression: str | None, cell: Cell) -> Callable[[], floa
     return lambda: value
 
 
+def _reading(magic: Magic, options: argparse.Namespace) -> AbstractContextManager[None]:
+    return (
+        nullcontext() if options.quiet else ProgressLine(magic.shell).if_slow("Reading the trace…")
+    )
+
+
 def _measure(magic: Magic, options: argparse.Namespace, wanted: Options, cell: Cell) -> Measured:
-    if options.trace:
-        return once.trace_once(cell.run, magic.shell.user_global_ns, wanted)
     if options.lines:
-        return once.time_statements(cell.statements, cell.checkpoint(), wanted)
+        return once.time_statements(cell.statements, wanted)
+    if options.trace:
+        with ExitStack() as stack:
+            run = once.OneRun(stack, wanted)
+            value, returned = cell.run(), perf_counter()
+            return run.finish(returned, value, _reading(magic, options))
     if (options.samples, options.loops, options.budget) == (None, None, None):
-        return once.time_once(cell.run, wanted)
+        with stopwatch(wanted) as watch:
+            return watch.conclude(watch.run(cell.run))
     schedule = repeat.schedule(
         options.samples, options.loops, options.budget, options.cold, options.warmup
     )
@@ -80,7 +98,8 @@ def _measure(magic: Magic, options: argparse.Namespace, wanted: Options, cell: C
 
 
 def time(magic: Magic, options: argparse.Namespace, cell: Cell) -> Any:
-    wanted = Options(cold=options.cold, events=options.events, name=options.name)
+    names = ("cold", "events", "name", "trace", "steps", "follow")
+    wanted = Options(**{name: getattr(options, name) for name in names})
     counts = _count("--bytes", options.bytes, cell), _count("--flops", options.flops, cell)
     timing: Timing
     if options.cluster:

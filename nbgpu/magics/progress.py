@@ -1,7 +1,11 @@
-"""A line that shows how far a long benchmark has come, and goes away when it ends."""
+"""A line that shows how far a long measurement has come, and goes away when it ends."""
 
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any
 
 from IPython.display import DisplayHandle
@@ -32,6 +36,18 @@ class ProgressLine:
         elif self._stream.isatty():
             print(f"\r{text:{len(self._shown)}}\r", end="", file=self._stream, flush=True)
         self._shown = text
+
+    @contextmanager
+    def if_slow(self, text: str) -> Iterator[None]:
+        """Show the text while a block runs, from its first second on."""
+        timer = threading.Timer(_FIRST_AFTER_S, copy_context().run, (self._show, text))
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+            self.close()
 
     def close(self) -> None:
         if self._shown:

@@ -3,9 +3,13 @@
 import ast
 import linecache
 import os
+import sys
+from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from nbgpu import log
+from nbgpu.errors import UsageError
 
 _ESCAPES = {"run_line_magic": "%", "run_cell_magic": "%%", "system": "!"}
 
@@ -23,6 +27,17 @@ class Line(NamedTuple):
     def where(self) -> str:
         """As "line 3" or "dataset.py:31"."""
         return f"{'line ' if self.in_cell else os.path.basename(self.file) + ':'}{self.number}"
+
+
+def packages(names: Iterable[str] | str | None) -> tuple[str, ...]:
+    """Check the packages to follow. Several may stand in one text, with commas."""
+    texts = [names] if isinstance(names, str) else names or ()
+    found = tuple(name.strip() for text in texts for name in str(text).split(","))
+    for name in found:
+        top = name.partition(".")[0]
+        if not (top in sys.modules or (top.isidentifier() and find_spec(top))):
+            raise UsageError(f"There is no package {name!r} to follow. Write it as in `import`.")
+    return found
 
 
 def _first_line(node: Any) -> int:
@@ -47,7 +62,7 @@ class SourceFile(dict[int, Line]):
         self._file, self.text = file, linecache.getlines(file)
         # IPython gives its cells to linecache with no time of change.
         self._in_cell = file.startswith("<") or linecache.cache.get(file, ())[1:2] == (None,)
-        self.loops: dict[str, set[int]] = {}  # the statements in each function's loops
+        self.looped: set[int] = set()  # the statements that are in a loop of their own function
         with log.suppressed(f"parsing {file}", SyntaxError, ValueError, RecursionError):
             if parse:
                 self._visit(ast.parse("".join(self.text)), "", in_loop=False)
@@ -68,7 +83,7 @@ class SourceFile(dict[int, Line]):
             line = Line(self._file, first, _as_typed(node) or source, function, self._in_cell)
             self.update(dict.fromkeys(range(first, last + 1), line))
             if in_loop:
-                self.loops.setdefault(function, set()).add(first)
+                self.looped.add(first)
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             function, in_loop = node.name, False
         for child in ast.iter_child_nodes(node):

@@ -7,6 +7,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Collection, Iterator
+from threading import RLock
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ _INSTALLED = {"site-packages", "dist-packages"}
 # What these do is better told by the line that called them.
 _PLUMBING = {"nbgpu", "numpy", *LIBRARIES, *sys.stdlib_module_names}
 _MOST_LINES = 32  # in a place; only recursion goes deeper
+NOWHERE, UNKNOWN = 0, -1  # as numbers of places: outside the user's code, and not followed
+UNFOLLOWED = "unfollowed"  # the activity in a hot loop that the follower has left alone
 
 
 class Place(NamedTuple):
@@ -34,6 +37,11 @@ class Place(NamedTuple):
     @property
     def blamed(self) -> Line | None:
         return self.library or (self.lines[-1] if self.lines else None)
+
+    @property
+    def can_pause(self) -> bool:
+        """The end of a backward pass would put a stopped profiler back, or remove a new one."""
+        return self.phase != BACKWARD and self.activity != landmarks.COMPILED
 
     def at(self, line: Line) -> "Place":
         """Return the place of one of the user's lines that this one has called."""
@@ -51,9 +59,23 @@ class Place(NamedTuple):
             # A loader's transforms and a checkpoint's second pass call modules too.
             stays = self.phase in (DATA, BACKWARD) or self.activity == landmarks.EVALUATION
             return self if stays else self._replace(phase=mark)
-        if mark == landmarks.PROFILER or self.activity not in ("", landmarks.COMPILED):
+        if mark == landmarks.PROFILER or self.activity not in ("", UNFOLLOWED, landmarks.COMPILED):
             return self
         return self._replace(activity=mark)
+
+
+class Places(list[Place]):
+    """Numbers the places of a run. Any thread may add one."""
+
+    def __init__(self) -> None:
+        super().__init__([Place()])
+        self._numbers, self._lock = {Place(): NOWHERE}, RLock()
+
+    def number(self, place: Place) -> int:
+        with self._lock:
+            if (number := self._numbers.setdefault(place, len(self))) == len(self):
+                self.append(place)
+            return number
 
 
 class Code(NamedTuple):

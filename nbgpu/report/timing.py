@@ -1,16 +1,29 @@
 """A timing as a few quiet lines, and the history as a table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from nbgpu.report import markup
-from nbgpu.report.markup import Html, escape, muted, plain, plural, prose
-from nbgpu.result import as_html, as_text
+from nbgpu.report import html
+from nbgpu.report.blocks import (
+    BLUE,
+    GREY,
+    ORANGE,
+    Bar,
+    Blocks,
+    Cell,
+    Code,
+    Muted,
+    Paragraph,
+    Strong,
+    Table,
+    Words,
+)
+from nbgpu.result import layout
 from nbgpu.timing.notes import FLOOR_FACTOR, SHORTEST_ONE_OFF_S, format_rate
-from nbgpu.timing.values import Timing
+from nbgpu.timing.values import Line, Timing
 from nbgpu.units import format_duration as duration
+from nbgpu.units import plain, plural
 
-_SOURCE_WIDTH = 48
-_BACKLOG_PAINT = f"repeating-linear-gradient(135deg,{markup.GREY} 0 2px,transparent 2px 4px)"
+_WAITS = "A wait after each statement kept its work from overlapping the next."
 
 
 def runs(timing: Timing) -> str:
@@ -58,90 +71,58 @@ def _details(timing: Timing) -> list[str]:
     return [" · ".join(line) for line in (parts, extra) if line]
 
 
-def _remarks(timing: Timing) -> Iterator[str]:
-    """Say of each line whether it leaves work behind, or stalls for what others left."""
-    least = max(FLOOR_FACTOR * timing.floor, SHORTEST_ONE_OFF_S)
-    queuers, queued = [], 0.0
-    for line in timing.lines:
-        missed = line.true - line.naive
-        if missed > max(line.naive, least):
-            queuers.append(str(line.number))
-            queued += missed
-            yield "queues work"
-        # A stall far longer than the work that was queued has another cause, such as compiling.
-        elif max(least, queued / 10) < -missed < 2 * queued:
-            yield f"pays for line{'s' * (len(queuers) > 1)} {', '.join(queuers)}"
-            queuers, queued = [], 0.0
-        else:
-            yield ""
+def _lines(timing: Timing) -> Table:
+    def remark(line: Line) -> str:
+        least = max(line.naive, FLOOR_FACTOR * timing.floor, SHORTEST_ONE_OFF_S)
+        return "queues work" if line.true - line.naive > least else ""
+
+    rows: list[list[Cell]] = [
+        [
+            str(line.number),
+            duration(line.naive),
+            duration(line.true),
+            remark(line),
+            Code(line.source),
+        ]
+        for line in timing.lines
+    ]
+    return Table(["line", "naive", "true", "", "statement"], rows, right=range(3), caption=_WAITS)
 
 
-def _line_rows(timing: Timing) -> list[list[str]]:
-    rows = [["line", "naive", "true", "statement", ""]]
-    for line, remark in zip(timing.lines, _remarks(timing), strict=True):
-        times = map(duration, (line.naive, line.true))
-        rows.append([str(line.number), *times, plain(line.source, _SOURCE_WIDTH), remark])
-    return rows
-
-
-_TWO_RUNS = "The cell ran twice: as it is (naive), then with a wait after each statement (true)."
-
-
-@as_text.register
-def _text(timing: Timing) -> str:
-    if not timing.finished:
-        return repr(timing)
-    label = f"{timing.name}: " if timing.name else ""
-    lines = [plain(f"{label}{duration(timing.total)} {_headline(timing)}"), *_details(timing)]
-    if timing.lines:
-        lines += [markup.text_table(_line_rows(timing), right=(0, 1, 2)), _TWO_RUNS]
-    lines += [plain(f"[{note.id}] {note.text}") for note in timing.notes]
-    return "\n".join([*lines, "", str(timing.trace)] if timing.trace else lines)
-
-
-def _bar(timing: Timing) -> Html:
+def _bar(timing: Timing) -> Bar:
     backlog = timing.backlog if _has(timing, "backlog") and not timing.samples else 0
     parts = {
-        "hatched: backlog": (backlog, _BACKLOG_PAINT),
-        "orange: until Python returned": (timing.returned, markup.ORANGE),
-        "blue: waiting for the device": (timing.total - timing.returned, markup.BLUE),
+        "grey: backlog": (backlog, GREY),
+        "orange: until Python returned": (timing.returned, ORANGE),
+        "blue: waiting for the device": (timing.total - timing.returned, BLUE),
     }
     whole = backlog + timing.total or 1
-    bar = markup.bar((seconds / whole, paint) for seconds, paint in parts.values())
     legend = "; ".join(words for words, (seconds, _) in parts.items() if seconds)
-    return Html(f'<span role="img" title="{legend}" aria-label="{legend}">{bar}</span>')
+    return Bar([(seconds / whole, colour) for seconds, colour in parts.values()], legend)
 
 
-def _code(source: str) -> Html:
-    return Html(f"<code>{escape(plain(source, _SOURCE_WIDTH))}</code>")
-
-
-@as_html.register
-def _html(timing: Timing) -> str:
-    if not timing.finished:
-        return escape(repr(timing))
-    label = f"{escape(timing.name)}: " if timing.name else ""
-    total = f"<b>{label}{duration(timing.total)}</b>"
-    lines = [Html(f"{_bar(timing)} {total} {muted(_headline(timing))}")]
-    lines += [muted(prose(line)) for line in _details(timing)]
-    if timing.lines:
-        header, *rows = _line_rows(timing)
-        rows = [[*row[:3], _code(row[3]), row[4]] for row in rows]
-        lines += [markup.html_table([header, *rows], right=(0, 1, 2)), muted(_TWO_RUNS)]
-    lines += [muted(Html(f"<b>{escape(n.id)}</b>: {prose(n.text)}")) for n in timing.notes]
+@layout.register
+def _(timing: Timing) -> Blocks:
+    if not hasattr(timing, "total"):
+        yield Paragraph(Words(repr(timing)))
+        return
+    label = Words(f"{timing.name}:") if timing.name else ""
+    yield Paragraph(_bar(timing), label, Strong(duration(timing.total)), Muted(_headline(timing)))
+    yield from (Paragraph(Muted(line)) for line in _details(timing))
+    yield _lines(timing)
+    yield from (Paragraph(Muted(f"[{note.id}] {note.text}")) for note in timing.notes)
     if timing.trace:
-        lines.append(Html(f'<div style="margin-top:8px">{timing.trace._repr_html_()}</div>'))
-    return markup.block(*lines)
+        yield timing.trace
 
 
 def history_html(timings: Sequence[Timing]) -> str:
     """Return a table of timings, given oldest first and shown newest first."""
     if not timings:
-        return markup.block(muted(prose("No timings yet. Start a cell with `%%gputime`.")))
+        return html.render([Paragraph(Muted("No timings yet. Start a cell with `%%gputime`."))])
     header = ["code", "total", "", "Python returned", "waited for", "notes"]
-    rows = [
+    rows: list[list[Cell]] = [
         [
-            plain(timing.name, _SOURCE_WIDTH) if timing.name else _code(timing.source),
+            plain(timing.name, 48) if timing.name else Code(plain(timing.source, 48)),
             duration(timing.total),
             _bar(timing),
             duration(timing.returned),
@@ -150,4 +131,4 @@ def history_html(timings: Sequence[Timing]) -> str:
         ]
         for timing in reversed(timings)
     ]
-    return markup.html_table([header, *rows], right=(1, 3))
+    return html.render([Table(header, rows, right=(1, 3))])

@@ -1,25 +1,37 @@
-"""A trace: its verdict, its timeline, and tables by line, by operation and of stalls."""
+"""A trace: its answer first, then its steps, phases and timeline, and its tables folded."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 
-from nbgpu.frameworks.recording import HOST
-from nbgpu.report import markup, trace_timeline
-from nbgpu.report.markup import Html, escape, muted, plain, plural, prose
-from nbgpu.result import as_html, as_text
-from nbgpu.timing.trace.values import Stall, Trace, TracedLine
+from nbgpu.analysis.steps import Steps
+from nbgpu.analysis.tables import AtLine, Layer, Operation, TracedLine
+from nbgpu.analysis.trace import Trace
+from nbgpu.frameworks.capture import HOST
+from nbgpu.report.blocks import (
+    BLUE,
+    ORANGE,
+    Bar,
+    Blocks,
+    Cell,
+    Chart,
+    Code,
+    Fold,
+    Mark,
+    Muted,
+    Numbered,
+    Paragraph,
+    Series,
+    Strong,
+    Table,
+)
+from nbgpu.report.trace_lanes import timeline
+from nbgpu.result import layout
 from nbgpu.units import format_duration as duration
+from nbgpu.units import plain, plural
 
-_MOST_LINES, _MOST_OPERATIONS, _MOST_STALLS = 15, 8, 5
-_WIDTH = 64
-
-
-class _Table(NamedTuple):
-    """The last column is code, and the others are numbers."""
-
-    header: list[str]
-    rows: list[list[str]]
-    rest: str  # what is left out
+_MOST_LINES, _MOST_LAYERS, _MOST_OPERATIONS, _MOST_STALLS = 12, 10, 8, 5
+_INDEX = re.compile(r"(?<![^.])\d+(?=\.|$)")
 
 
 def _time(own: float | None, with_calls: float | None) -> str:
@@ -28,105 +40,140 @@ def _time(own: float | None, with_calls: float | None) -> str:
     return "" if own == 0 else duration(own)
 
 
-def _number(line: TracedLine | Stall) -> str:
-    if line.number is None:
-        return ""
-    return f"{plain(line.function, 24)}() {line.number}" if line.function else str(line.number)
+def _number(line: AtLine) -> str:
+    where = line.where.removeprefix("line ")
+    return f"{plain(line.function, 24)}() {where}" if line.function else where
 
 
-def _rest(count: int, noun: str, seconds: float, attribute: str) -> str:
-    more = plural(count, f"more {noun}")
-    return f"{more} ({duration(seconds)}) in `trace.{attribute}`" if count else ""
+def _more(seconds: Sequence[float], shown: int, noun: str) -> str:
+    return f"{plural(len(seconds[shown:]), f'more {noun}')} ({duration(sum(seconds[shown:]))})"
 
 
-def _lines(trace: Trace) -> _Table:
+def _steps(steps: Steps) -> Chart:
+    """A slow first step would flatten the others, so the scale leaves it out."""
+    detailed = steps.detailed
+    partly = 0 < len(detailed) < steps.count
+    return Chart(
+        "Time of each step",
+        [Series(steps.times)],
+        duration,
+        bars=True,
+        ticks=["step 1", f"{steps.count:,}"],
+        mark=Mark(detailed[0] - 1, detailed[-1] - 1, "in detail") if partly else None,
+        top=max(steps.times[1:]) or None,
+        tip=lambda index: f"step {index + 1:,}",
+    )
+
+
+def _phases(trace: Trace) -> Table:
+    phases = [each for each in trace.phases if each.host or each.device]
+    whole = max(sum(p.host for p in phases), sum(p.device or 0 for p in phases)) or 1
+    rows: list[list[Cell]] = []
+    for each in phases:
+        times = (each.host, *(() if each.device is None else (each.device, each.idle)))
+        bar = Bar([((each.device or 0) / whole, BLUE), ((each.idle or 0) / whole, ORANGE)])
+        bar = Bar([(each.host / whole, ORANGE)]) if each.device is None else bar
+        rows.append([each.name, *(duration(t) if t else "" for t in times), bar])
+    header = ["in a step" if trace.steps else "phase", "host", "device", "device idle"]
+    columns = len(rows[0]) - 1 if rows else 0
+    return Table([*header[:columns], ""], rows, right=range(1, columns))
+
+
+def _lines(lines: Sequence[TracedLine]) -> Table:
     def weight(line: TracedLine) -> float:
         return max(line.host_with_calls, line.device_with_calls or 0)
 
-    order = sorted(trace.lines, key=weight, reverse=True)
-    kept, rest = set(map(id, order[:_MOST_LINES])), order[_MOST_LINES:]
-    shown = [line for line in trace.lines if id(line) in kept]
-    rows = [
+    kept = set(map(id, sorted(lines, key=weight, reverse=True)[:_MOST_LINES]))
+    lines = sorted(lines, key=lambda line: id(line) not in kept)
+    devices = any(line.device for line in lines)
+    rows: list[list[Cell]] = [
         [
             _number(line),
-            f"{line.hits:,}",
+            f"{line.hits:,}" if line.hits else "",
             _time(line.host, line.host_with_calls),
-            _time(line.device, line.device_with_calls),
-            line.source,
+            *[_time(line.device, line.device_with_calls)] * devices,
+            Code(line.source),
         ]
-        for line in shown
+        for line in lines
     ]
-    header = ["line", "hits", "host", "device", "source"]
-    if not any(line.device for line in trace.lines):
-        header, *rows = ([*row[:3], row[4]] for row in [header, *rows])
-    remarks = [_rest(len(rest), "line", sum(each.host for each in rest), "lines")]
-    if any("(" in cell for row in rows for cell in row[2:-1]):
-        remarks.append("times in brackets include the notebook's functions that the line calls")
-    return _Table(header, rows, "; ".join(filter(None, remarks)))
+    calls = any(line.host != line.host_with_calls for line in lines[:_MOST_LINES])
+    return Table(
+        ["line", "hits", "host", *["device"] * devices, "source"],
+        rows,
+        right=range(3 + devices),
+        shown=_MOST_LINES,
+        more=_more([line.host for line in lines], _MOST_LINES, "line"),
+        caption="times in brackets include your functions that the line calls" * calls,
+    )
 
 
-def _operations(trace: Trace) -> _Table:
+def _layers(layers: Sequence[Layer]) -> Table:
+    """Repeated blocks share a row, as `blocks.*.up`. Only the first index is folded."""
+    groups = defaultdict(list)
+    for layer in layers:
+        groups[_INDEX.sub("*", layer.name, count=1), layer.type].append(layer)
+    sums = {
+        key: (sum(each.forward for each in group), sum(each.backward for each in group))
+        for key, group in groups.items()
+    }
+    rows: list[list[Cell]] = [
+        [
+            *(duration(each) if each else "" for each in sums[name, kind]),
+            f"{len(group)} × {kind}" if len(group := groups[name, kind]) > 1 else kind,
+            Code(name if len(group) > 1 else group[0].name),
+        ]
+        for name, kind in sorted(sums, key=lambda key: -sum(sums[key]))
+    ]
+    header = ["forward", "backward", "type", "layer, with its children"]
+    return Table(header, rows, right=(0, 1), shown=_MOST_LAYERS)
+
+
+def _inputs(operation: Operation) -> str:
+    shapes = ", ".join("×".join(map(str, shape)) for shape in operation.shapes)
+    return f"  {operation.dtype} {shapes}" if operation.dtype else ""
+
+
+def _operations(trace: Trace) -> Table:
     """Show the device's operations, or the host's if those are all that is known."""
     found = [each for each in trace.operations if each.kind != HOST and not trace.estimated]
-    title = "on the device" if found else "on the host"
+    title = "operation on the device" if found else "operation on the host"
     found = found or [each for each in trace.operations if each.kind == HOST]
-    rows = [
-        [duration(each.total), f"{each.count:,}", duration(each.total / each.count), each.name]
-        for each in found[:_MOST_OPERATIONS]
+    rows: list[list[Cell]] = [
+        [duration(o.total), f"{o.count:,}", duration(o.total / o.count), Code(o.name + _inputs(o))]
+        for o in found
     ]
-    rest = found[_MOST_OPERATIONS:]
-    left_out = _rest(len(rest), "operation", sum(each.total for each in rest), "operations")
-    return _Table(["total", "count", "each", f"operation {title}"], rows, left_out)
+    more = _more([each.total for each in found], _MOST_OPERATIONS, "operation")
+    header = ["total", "count", "each", title]
+    return Table(header, rows, right=range(3), shown=_MOST_OPERATIONS, more=more)
 
 
-def _stalls(trace: Trace) -> _Table:
-    rows = [["line", "waits", "total", "stall: the host waited for the device at"]] + [
-        [_number(each), f"{each.count:,}", duration(each.total), each.source]
-        for each in trace.stalls[:_MOST_STALLS]
+def _stalls(trace: Trace) -> Table:
+    skipped = 0 if trace.lines else 1
+    header = ["line", "waits", "total", "the host waited for the device at"][skipped:]
+    rows: list[list[Cell]] = [
+        [_number(each), f"{each.count:,}", duration(each.total), Code(each.source)][skipped:]
+        for each in trace.stalls
     ]
-    header, *rows = rows if trace.lines else [row[1:] for row in rows]
-    rest = trace.stalls[_MOST_STALLS:]
-    return _Table(header, rows, _rest(len(rest), "stall", sum(s.total for s in rest), "stalls"))
+    more = _more([each.total for each in trace.stalls], _MOST_STALLS, "stall")
+    return Table(header, rows, right=range(3 - skipped), shown=_MOST_STALLS, more=more)
 
 
-def _tables(trace: Trace) -> Iterator[_Table]:
-    for table in (_lines(trace), _operations(trace), _stalls(trace)):
-        if table.rows:
-            yield table._replace(rows=[[*row[:-1], plain(row[-1], _WIDTH)] for row in table.rows])
-
-
-def _footer(trace: Trace, more: Sequence[str] = ()) -> str:
+@layout.register
+def _(trace: Trace) -> Blocks:
+    yield Paragraph(Strong(f"{trace.verdict}:") if trace.verdict else "", trace.headline[0])
+    yield Paragraph(trace.headline[1])
+    if trace.findings:
+        yield Numbered([(each.text, each.advice) for each in trace.findings])
+    if trace.steps and trace.steps.count > 2:
+        yield _steps(trace.steps)
+    yield _phases(trace)
+    if trace.lines or trace.operations or trace.stalls:
+        yield timeline(trace._recording, trace._scope)
+    lines = _lines(trace.lines)
+    yield Fold("By line", [lines]) if trace.steps else lines
+    yield Fold("By layer", [_layers(trace.layers)])
+    yield Fold("By operation", [_operations(trace)])
+    yield Fold("Stalls", [_stalls(trace)])
     busy = f", busy {duration(trace.busy)}" if trace.busy else ""
     opening = f"Traced {duration(trace.span)}{busy}, from {plain(trace.source, 200)}."
-    return " ".join([opening, *(plain(remark, 400) for remark in (*trace.remarks, *more))]).strip()
-
-
-def _has_timeline(trace: Trace) -> bool:
-    return bool(trace.lines or trace.operations or trace.stalls)
-
-
-@as_text.register
-def _text(trace: Trace) -> str:
-    label = f"{trace.verdict}: " if trace.verdict else ""
-    blocks = ["\n".join(map(plain, filter(None, (label + trace.summary, trace.advice))))]
-    if _has_timeline(trace):
-        blocks.append("\n".join(trace_timeline.text(trace._events)))
-    for header, rows, rest in _tables(trace):
-        blocks.append(
-            f"{markup.text_table([header, *rows], range(len(header) - 1))}\n{rest}".rstrip()
-        )
-    return "\n\n".join([*blocks, _footer(trace)])
-
-
-@as_html.register
-def _html(trace: Trace) -> str:
-    label = f"<b>{trace.verdict}</b>: " if trace.verdict else ""
-    parts, merged = [Html(label + prose(trace.summary)), prose(trace.advice)], ""
-    if _has_timeline(trace):
-        picture, merged = trace_timeline.svg(trace._events)
-        parts.append(Html(f'<div style="margin:6px 0">{picture}</div>'))
-    for header, rows, rest in _tables(trace):
-        coded = [[*row[:-1], Html(f"<code>{escape(row[-1])}</code>")] for row in rows]
-        table = markup.html_table([header, *coded], range(len(header) - 1))
-        parts.append(Html(f'<div style="margin:6px 0">{table}{muted(prose(rest))}</div>'))
-    return markup.block(*parts, muted(_footer(trace, [merged])))
+    yield Paragraph(Muted(" ".join([opening, *(plain(each, 400) for each in trace.remarks)])))

@@ -109,8 +109,6 @@ def _first_call(timing: Timing, seen: Evidence) -> str | None:
         return f"This includes {duration(seen.compile_seconds)} of compiling. {again}"
     if seen.compiled and not seen.compile_seconds:
         return f"This includes compiling by {' and '.join(seen.compiled)}. {again}"
-    if timing.lines and _is_one_off(timing.total, sum(line.true for line in timing.lines), seen):
-        return "The naive run came first and paid one-off costs that the other did not. Run again."
     return None
 
 
@@ -166,7 +164,7 @@ def _launch_blocking(timing: Timing, seen: Evidence) -> str | None:
 
 
 def _followed(timing: Timing, seen: Evidence) -> str | None:
-    if not seen.followed or timing.trace:  # a trace says so among its remarks
+    if not seen.followed or timing.trace:  # which allows for it
         return None
     return (
         "This includes the cost of following each line, for `%%gpumem --lines` or a trace. "

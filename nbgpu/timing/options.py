@@ -1,10 +1,12 @@
 """What every kind of measurement can be asked for, checked before anything runs."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from nbgpu.errors import UsageError
+from nbgpu.record.source import packages
 
 
 def amount(value: Any, what: str) -> float:
@@ -18,6 +20,18 @@ def amount(value: Any, what: str) -> float:
     return number
 
 
+def parse_steps(value: object) -> range | None:
+    """Read "20:25", which is steps 20 to 24, or "20"."""
+    steps = value
+    if isinstance(value, str) and (found := re.fullmatch(r"\s*(\d+)\s*(?::\s*(\d+)\s*)?", value)):
+        steps = range(int(found[1]), int(found[2] or int(found[1]) + 1))
+    if steps is None or (
+        isinstance(steps, range) and steps and steps.start > 0 and steps.step == 1
+    ):
+        return steps
+    raise UsageError(f"Cannot read {value!r} as steps. They count from 1, and 20:25 is 20 to 24.")
+
+
 @dataclass
 class Options:
     cold: bool = False
@@ -25,8 +39,14 @@ class Options:
     bytes: float | None = None
     flops: float | None = None
     name: str | None = None
+    trace: bool = False
+    steps: Any = None  # a range, once checked
+    follow: Any = ()  # names of packages
 
     def __post_init__(self) -> None:
+        if (self.steps is not None or self.follow) and not self.trace:
+            raise UsageError("--steps and --follow are for a trace. Add --trace.")
+        self.steps, self.follow = parse_steps(self.steps), packages(self.follow)
         if self.bytes is not None:
             self.bytes = amount(self.bytes, "bytes")
         if self.flops is not None:

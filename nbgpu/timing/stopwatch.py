@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from nbgpu import frameworks, quiet
 from nbgpu.errors import DeviceError
 from nbgpu.frameworks.timing import Timed, Waiter
-from nbgpu.lines import being_followed
+from nbgpu.record.clock import THREAD
 from nbgpu.record.wait import BEFORE, DURING, OPEN_CAPTURE, Waited, wait
 from nbgpu.timing import extras
 from nbgpu.timing.conditions import Conditions, Gauges
@@ -128,6 +128,7 @@ class Stopwatch:
     def start(self) -> float:
         if self._interval:
             self._interval.start()
+        self._paused = THREAD.paused
         return perf_counter()
 
     def stop(self, began: float, returned: float) -> Span:
@@ -136,6 +137,7 @@ class Stopwatch:
         self._after = after = wait(DURING)
         self._capturing |= after.capturing
         interval = self._interval.seconds() if self._interval and not after.capturing else None
+        began += THREAD.paused - self._paused
         return Span((after.ended or returned) - began, returned - began, interval)
 
     def time(self, function: Callable[[], Any], loops: int = 1) -> Span:
@@ -212,7 +214,7 @@ class Stopwatch:
             compile_seconds=_compile_seconds(after) - self._compiled_before,
             compiled=self.newly_compiled(),
             launch_blocking=bool(gpus) and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
-            followed=being_followed(),
+            followed=THREAD.recorder is not None,
             capturing=self._capturing,
             failures=before.failures | after.failures,
             why_not_cold=extras.NO_CONTEXT if options.cold and not self._flushers else None,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nbgpu.result import Result
 
 if TYPE_CHECKING:
-    from nbgpu.timing.trace import Trace
+    from nbgpu.analysis.trace import Trace
 
 
 def quartiles(values: Sequence[float]) -> tuple[float, float]:
@@ -35,7 +35,7 @@ class Line:
 
     number: int
     source: str
-    naive: float  # until Python moved on, with no waits between statements
+    naive: float  # until Python moved on
     true: float  # between two waits
 
 
@@ -66,24 +66,6 @@ class Timing(Result):
     flops: float | None = None  # operations in one run, likewise
     gpus: tuple[str, ...] = field(default=(), repr=False)  # the model of each that was waited for
     versions: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # of imported libraries
-
-    # `timer()` yields an empty Timing, and fills it in when its block ends.
-
-    @property
-    def finished(self) -> bool:
-        return bool(vars(self))
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            until = "" if self.finished else " until its block has ended without error"
-            raise AttributeError(f"A timing has no {name!r}{until}.")
-
-    def __repr__(self) -> str:
-        if not self.finished:
-            return "<unfinished Timing>"
-        shown = (f"{each.name}={getattr(self, each.name)!r}" for each in fields(self) if each.repr)
-        return f"Timing({', '.join(shown)})"
 
     def to_dict(self) -> dict[str, Any]:
         """Return all fields and rates as plain values for JSON, with the versions and the CPU."""

@@ -13,7 +13,7 @@ import pytest
 
 from nbgpu import kernels
 from nbgpu.frameworks.base import CPU
-from nbgpu.frameworks.recording import KINDS
+from nbgpu.frameworks.capture import KINDS
 from nbgpu.hardware import host
 from nbgpu.kernels import selection
 from nbgpu.kernels.cpu import cache

@@ -1,12 +1,14 @@
 """CuPy. Nearly every query starts CUDA, so each one waits until the driver has a context."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from nbgpu.frameworks.arrays import Address, Searchable, Storage
 from nbgpu.frameworks.base import Exhausted, is_from
 from nbgpu.frameworks.binding import Bindable, Cap
+from nbgpu.frameworks.capture import Capture
+from nbgpu.frameworks.cupy import stalls
 from nbgpu.frameworks.cupy.peak import HookWatch
 from nbgpu.frameworks.ordinals import ordinal_of, uuid_of
 from nbgpu.frameworks.pools import PeakWatch, Pooled, PoolStats, Segment
@@ -24,6 +26,9 @@ class Adapter(Timed, Pooled, Searchable, Bindable):
 
     def current_stream(self) -> int | None:
         return int(self.library.cuda.get_current_stream().ptr)
+
+    def record(self, *, device: bool, memory: bool) -> AbstractContextManager[Capture | None]:
+        return stalls.record(self.library) if device else nullcontext()
 
     def _current_pool(self) -> Any:
         return getattr(self.library.cuda.get_allocator(), "__self__", None)

@@ -1,17 +1,17 @@
 """JAX. Asking it for devices or arrays starts its backends, so each query checks first."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from nbgpu.errors import UnavailableError
 from nbgpu.frameworks.arrays import Address, Searchable, Storage
 from nbgpu.frameworks.base import CPU, Exhausted, is_from
 from nbgpu.frameworks.binding import Bindable, Cap
+from nbgpu.frameworks.capture import Capture
 from nbgpu.frameworks.jax import queue
 from nbgpu.frameworks.ordinals import uuid_of
 from nbgpu.frameworks.pools import Pooled, PoolStats
-from nbgpu.frameworks.recording import Recording
 from nbgpu.frameworks.timing import Timed, Waiter
 
 _FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -43,10 +43,13 @@ class Adapter(Timed, Pooled, Searchable, Bindable):
             raise UnavailableError(f"it finds only the {backend}; its CUDA plugin may be missing")
         return self.library.device_put(0.0)
 
-    def record(self) -> AbstractContextManager[Recording | None]:
+    def profiler_rank(self) -> int:
+        return 2 if "gpu" in queue.platforms(self.library) else 0
+
+    def record(self, *, device: bool, memory: bool) -> AbstractContextManager[Capture | None]:
         from nbgpu.frameworks.jax import profiler
 
-        return profiler.record(self.library)
+        return profiler.record(self.library) if device else nullcontext()
 
     def compilations(self) -> int:
         return queue.compilations(self.library)

@@ -1,43 +1,35 @@
-"""PyTorch's profiler as a source of events: operators, and through CUPTI all work on the GPU.
+"""The one session of PyTorch's profiler: operators, allocations and, through CUPTI, GPU work.
 
 The events go through the profiler's file format, so that they take the same path as those of
 `read_trace`, which is checked against files from real GPUs.
 """
 
+import ctypes
 import gc
+import math
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache
 from pathlib import Path
-from time import thread_time
 from typing import Any
 
 import numpy as np
 
 from nbgpu import log
-from nbgpu.frameworks import chrome_trace, profiler_limit
-from nbgpu.frameworks.recording import (
-    CLOCK_MARK,
-    FILL,
-    FOR_THE_USERS,
-    KINDS,
-    Recording,
-    clock_offset,
-    giving_way,
-    mark_clock,
-)
-from nbgpu.hardware import cuda, device_memory
+from nbgpu.errors import DriverError
+from nbgpu.frameworks import chrome_trace
+from nbgpu.frameworks.capture import CLOCK_MARK, Capture, Remark, Tensor, clock_offset, mark_clock
+from nbgpu.frameworks.ordinals import labels
+from nbgpu.hardware import cuda, device_memory, discovery
 
 _SOURCE = "PyTorch's profiler"
-_SLOWER_AFTER = "CUPTI is now loaded, and launches may stay slower until the kernel restarts."
-MOST_EVENTS = 500_000
-_EVENTS_PER_NODE, _EVENTS_PER_ALLOCATION = 20, 5  # roughly, in a training step
+_LOG_ERRORS_ONLY = 2
+_FEWEST_ELEMENTS = 1024  # of a tensor whose shape is worth keeping
 
-_cupti_works: bool | None = None  # unknown until it has been tried
-_running: set["_Session"] = set()
+_running: list[Any] = []
 
 
 def _record_nothing_in_child() -> None:
@@ -51,7 +43,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def stderr_logged() -> Iterator[None]:
+def _stderr_logged() -> Iterator[None]:
     """Send what the profiler's native code prints to the log, and not into the notebook."""
     sys.stderr.flush()
     with tempfile.TemporaryFile() as file:
@@ -67,9 +59,17 @@ def stderr_logged() -> Iterator[None]:
             log.debug("the profiler printed: %s", printed.decode(errors="replace"))
 
 
+def _hide_native_warnings(stack: ExitStack, torch: Any) -> None:
+    """With allocations, the profiler warns when a tensor older than itself is freed."""
+    with log.suppressed("finding PyTorch's log level", OSError, ValueError):
+        level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+        stack.callback(setattr, level, "value", level.value)
+        level.value = max(level.value, _LOG_ERRORS_ONLY)
+
+
 def _in_use(torch: Any) -> bool:
     module = torch.autograd.profiler
-    if torch.autograd._profiler_enabled() or getattr(module, "_is_profiler_enabled", False):
+    if torch.autograd._profiler_enabled() or module._is_profiler_enabled:
         return True
     # One that is warming up for its schedule sets neither flag, and ours would cancel it.
     return bool(module.KinetoStepTracker._step_dict) and any(
@@ -78,136 +78,93 @@ def _in_use(torch: Any) -> bool:
     )
 
 
+def _would_start_cuda(torch: Any) -> bool:
+    """Even for the CPU alone the profiler counts the GPUs, which fixes the visible ones."""
+    if torch.version.cuda and not cuda.started() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        with log.suppressed("listing the GPUs", DriverError):
+            return bool(discovery.all_gpus())
+    return False
+
+
+def _tensors(profile: Any, readings: list[float]) -> list[Tensor]:
+    """The file has the inputs' shapes, and only the tree has their addresses."""
+    pending, found, marks = profile.kineto_results.experimental_event_tree(), [], []
+    zero = pending[0].start_time_ns
+    while pending:
+        event = pending.pop()
+        pending += event.children
+        start = (event.start_time_ns - zero) * 1e-9
+        if event.name == CLOCK_MARK:
+            marks.append((start, (event.end_time_ns - zero) * 1e-9))
+        for each in getattr(event.extra_fields, "inputs", ()):
+            if math.prod(shape := getattr(each, "sizes", ())) >= _FEWEST_ELEMENTS:
+                dtype = str(each.dtype).removeprefix("torch.")
+                found.append(Tensor(start, each.storage_data_ptr, tuple(shape), dtype))
+    offset = clock_offset(readings, marks)
+    return [each._replace(time=each.time + offset) for each in found]
+
+
 @contextmanager
-def yielding_to_the_user(torch: Any, stop: Callable[[], None]) -> Iterator[None]:
-    """Call `stop` before the user's code starts a profiler. `emit_nvtx` prepares none."""
-    module = torch.autograd.profiler
-    with (
-        giving_way(module, "_prepare_profiler", stop),
-        giving_way(module, "_enable_profiler", stop),
-    ):
+def _session(torch: Any, capture: Capture, gpu: int | None) -> Iterator[None]:
+    """A small fill at the start shows whether the profiler sees the GPU."""
+    module, memory = torch.autograd.profiler, capture.allocations is not None
+    profile = module.profile(use_kineto=True, record_shapes=True, profile_memory=memory)
+    if capture.device:
+        # With `use_device`, stopping would wait for the GPU and ignore Ctrl-C.
+        profile.kineto_activities.add(torch.profiler.ProfilerActivity.CUDA)
+    with ExitStack() as stack:
+        if memory:
+            _hide_native_warnings(stack, torch)
+        _stderr_logged()(profile.__enter__)()
+        stack.callback(_stderr_logged()(profile.__exit__), None, None, None)
+        _running.append(profile)
+        stack.callback(_running.pop)
+        if gpu is not None and (driver := cuda.started()):
+            device_memory.fill_and_wait(driver, gpu)
+        readings = mark_clock(module.record_function)
         yield
+    expected, capture.device = capture.device, None
+    with tempfile.TemporaryDirectory() as folder, _stderr_logged():
+        path = Path(folder, "trace.json")
+        profile.export_chrome_trace(str(path))
+        tensors = _tensors(profile, readings) if memory else []
+        del profile  # it holds several times the file's size
+        chrome_trace.parse(path.read_text("utf-8", errors="replace"), capture, labels())
+    capture.blind |= gpu is not None and not capture.device
+    capture.device = expected
+    marks = np.asarray(capture.labels)[1::5] == capture.texts[CLOCK_MARK]
+    ranges = np.asarray(capture.times).reshape(-1, 4)[marks, :2].tolist()
+    capture.offset = clock_offset(readings, ranges)
+    capture.tensors = [each._replace(time=each.time - capture.offset) for each in tensors]
 
 
-class _Session:
-    """One run of the profiler. A small fill at each end shows whether it sees the GPU."""
-
-    def __init__(self, torch: Any, recording: Recording, gpu: int | None) -> None:
-        self._recording, self._gpu = recording, gpu
-        module = torch.autograd.profiler
-        self._profile = module.profile(use_kineto=True)
-        if recording.device:
-            # With `use_device`, stopping would wait for the GPU and ignore Ctrl-C.
-            self._profile.kineto_activities.add(torch.profiler.ProfilerActivity.CUDA)
-        with stderr_logged():
-            self._profile.__enter__()
-        _running.add(self)
-        try:
-            self._fill()
-            self._readings = mark_clock(module.record_function)
-        except BaseException:
-            self.stop()
-            raise
-
-    def _fill(self) -> None:
-        if self._gpu is not None and (driver := cuda.started()):
-            device_memory.fill_and_wait(driver, self._gpu)
-
-    def stop(self) -> None:
-        if self in _running:
-            _running.remove(self)
-            with stderr_logged():
-                self._profile.__exit__(None, None, None)
-
-    def stop_early(self, why: str) -> None:
-        if self in _running:
-            self._recording.end_early(why, self.stop)
-
-    def collect(self) -> None:
-        recording, whole = self._recording, self in _running
-        try:
-            if whole:
-                self._fill()
-        finally:
-            self.stop()
-        with tempfile.TemporaryDirectory() as folder, stderr_logged():
-            path = Path(folder, "trace.json")
-            self._profile.export_chrome_trace(str(path))
-            del self._profile  # it holds several times the file's size
-            chrome_trace.parse(path.read_text("utf-8", errors="replace"), recording)
-        kind, name, _, _ = np.asarray(recording.labels).reshape(-1, 4).T
-        start, end, _ = np.asarray(recording.times).reshape(-1, 3).T
-        marks = name == recording.texts[CLOCK_MARK]
-        ranges = list(zip(start[marks].tolist(), end[marks].tolist(), strict=True))
-        recording.offset = clock_offset(self._readings, ranges)
-        on_device = kind <= KINDS.index(FILL)
-        if not on_device.any():
-            recording.device, recording.sees_cuda = None, False
-        elif whole and self._gpu is not None:
-            # The last fill ends after the trace does, unless the profiler's buffers ran full.
-            recording.until = end[on_device].max() + recording.offset
-
-
-class _EventCount:
-    """Estimates the profiler's events, so that a model's own growth does not stop it."""
-
-    def __init__(self, torch: Any) -> None:
-        self._torch = torch
-        self._first = self._last = self._read()
-        self._last_changed = thread_time()
-
-    def _read(self) -> int:
-        nodes, gpu = self._torch.autograd._get_sequence_nr(), self._torch.cuda
-        stats = gpu.memory_stats() if gpu.is_initialized() else {}
-        allocations = stats.get("allocation.all.allocated", 0)
-        return int(_EVENTS_PER_NODE * nodes + _EVENTS_PER_ALLOCATION * allocations)
-
-    def is_too_high(self) -> bool:
-        if self._torch._C._current_graph_task_id() >= 0:
-            return False  # not now: the end of a backward pass would put the profiler back
-        if (count := self._read()) != self._last:
-            self._last, self._last_changed = count, thread_time()
-        # Work on the CPU without gradients cannot be counted, so there time must decide.
-        uncounted = thread_time() - self._last_changed
-        return count - self._first > MOST_EVENTS or uncounted > profiler_limit.SHORTEST_RUN_S
-
-
+@cache
 def _sees_cuda(torch: Any, gpu: int) -> bool:
     """Try CUPTI once. The cell runs only once, so the need for waits must be known before it."""
-    global _cupti_works
-    if _cupti_works is None:
-        trial = Recording(_SOURCE, "GPU")
-        if torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities():
-            with log.suppressed("trying CUPTI"):
-                _Session(torch, trial, gpu).collect()
-        _cupti_works = bool(trial.device and trial.labels)
-    return _cupti_works
+    if torch.profiler.ProfilerActivity.CUDA in torch.profiler.supported_activities():
+        with log.suppressed("trying CUPTI"):
+            with _session(torch, trial := Capture(_SOURCE, "GPU"), gpu):
+                pass
+            return not trial.blind
+    return False
 
 
 @contextmanager
-def record(torch: Any) -> Iterator[Recording]:
-    recording = Recording(_SOURCE)
-    if _in_use(torch):
-        recording.source = ""
-        recording.remarks.append(f"{_SOURCE} is in use already, so nbgpu left it alone.")
-        yield recording
+def record(torch: Any, *, device: bool, memory: bool) -> Iterator[Capture]:
+    if why_not := "in-use" if _in_use(torch) else "starts-cuda" if _would_start_cuda(torch) else "":
+        (capture := Capture("")).remarks.append(Remark(why_not, _SOURCE))
+        yield capture
         return
-    gpu = next(iter(cuda.active_devices()), None) if torch.version.cuda else None
+    capture = Capture(_SOURCE)
+    capture.allocations = [] if memory else None
+    gpu = next(iter(cuda.active_devices()), None) if device and torch.version.cuda else None
     if gpu is not None and _sees_cuda(torch, gpu):
-        recording.device, recording.sees_cuda = "GPU", True
-        recording.remarks.append(_SLOWER_AFTER)
+        capture.device, capture.sees_cuda = "GPU", True
+        capture.remarks.append(Remark("cupti"))
     elif gpu is not None:
-        recording.remarks.append(f"{_SOURCE} cannot see the GPU: CUPTI is missing or taken.")
+        capture.remarks.append(Remark("no-cupti", _SOURCE))
         gpu = None
-    elif torch.version.hip and torch.cuda.is_initialized():
-        recording.device = "GPU"
-    count = _EventCount(torch)
-    with ExitStack() as stack:
-        session = _Session(torch, recording, gpu)
-        stack.callback(session.stop)
-        with (
-            yielding_to_the_user(torch, partial(session.stop_early, FOR_THE_USERS)),
-            profiler_limit.limiting_memory(session.stop_early, count.is_too_high),
-        ):
-            yield recording
-        session.collect()
+    elif device and torch.version.hip and torch.cuda.is_initialized():
+        capture.device = "GPU"
+    with _session(torch, capture, gpu):
+        yield capture

@@ -1,18 +1,27 @@
 """Waiting for PyTorch, also on the accelerators that the CUDA driver cannot see."""
 
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
-from nbgpu.frameworks.recording import Recording
-from nbgpu.frameworks.timing import Timed, Waiter
+from nbgpu.frameworks.capture import Capture
+from nbgpu.frameworks.timing import StepWatch, Timed, Waiter
 
 
 class TorchTiming(Timed):
-    def record(self) -> AbstractContextManager[Recording | None]:
+    def profiler_rank(self) -> int:
+        return 2 if self.library.cuda.is_initialized() else 1
+
+    def record(self, *, device: bool, memory: bool) -> AbstractContextManager[Capture | None]:
         from nbgpu.frameworks.torch import profiler
 
-        return profiler.record(self.library)
+        return profiler.record(self.library, device=device, memory=memory)
+
+    def watch_steps(self, thread: int, ended: Callable[[str, object], None]) -> StepWatch:
+        from nbgpu.frameworks.torch.steps import TorchSteps
+
+        return TorchSteps(self.library, thread, ended)
 
     def compilations(self) -> int:
         dynamo = sys.modules.get("torch._dynamo.utils")

@@ -1,12 +1,12 @@
 """Shows the CPU device to timing and memory as one more array library."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from nbgpu.frameworks.arrays import Searchable, Storage
 from nbgpu.frameworks.base import CPU
+from nbgpu.frameworks.capture import Capture
 from nbgpu.frameworks.pools import PeakWatch, Pooled, PoolStats
-from nbgpu.frameworks.recording import Recording
 from nbgpu.frameworks.timing import Timed, Waiter
 from nbgpu.kernels.cpu.array import CpuArray
 from nbgpu.kernels.cpu.device import CpuDevice
@@ -22,8 +22,8 @@ class Adapter(Timed, Pooled, Searchable):
         device = self._device
         return Waiter(device.stream.wait, f"CPU ({self.name})", device.compile_seconds)
 
-    def record(self) -> AbstractContextManager[Recording | None]:
-        return self._device.stream.record()
+    def record(self, *, device: bool, memory: bool) -> AbstractContextManager[Capture | None]:
+        return self._device.stream.record() if device else nullcontext()
 
     def pools(self) -> list[PoolStats]:
         pool = self._device.pool

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbgpu.frameworks.recording import COPY, FILL, HOST, KERNEL
+from nbgpu.frameworks.capture import COPY, FILL, HOST, KERNEL
 from nbgpu.kernels import strided, tuning
 from nbgpu.kernels.cpu import compiler, ir
 from nbgpu.kernels.cpu.array import CpuArray

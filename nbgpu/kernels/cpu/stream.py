@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbgpu.errors import DeviceError
-from nbgpu.frameworks.recording import HOST, KERNEL, WAIT, Recording
+from nbgpu.frameworks.capture import HOST, KERNEL, WAIT, Capture
 from nbgpu.hardware import host
 from nbgpu.kernels.cpu import runtime
 from nbgpu.kernels.device import Shape
@@ -46,7 +46,7 @@ class _Stamps:
     """The workers write each launch's start and end into `times`, on their own clock."""
 
     def __init__(self) -> None:
-        self.recording = Recording("the CPU device's time stamps", device="CPU device")
+        self.capture = Capture("the CPU device's time stamps", device="CPU device")
         self.times = runtime.map_memory(16 * MAX_STAMPS).view(np.float64).reshape(-1, 2)
         self.address = self.times.ctypes.data
         self.launches: list[tuple[Entry, float]] = []
@@ -69,9 +69,7 @@ class _Stamps:
         for (entry, queued), (start, end) in zip(self.launches, times, strict=False):
             if end:  # it has finished
                 start, end = max(start + self.offset, queued), max(end + self.offset, queued)
-                self.recording.add(entry.kind, entry.name, _ROW, start, end, queued)
-                if len(self.launches) >= MAX_STAMPS:
-                    self.recording.until = end
+                self.capture.add(entry.kind, entry.name, _ROW, start, end, queued)
 
 
 class Stream:
@@ -141,19 +139,19 @@ class Stream:
         if stamps and stamps.other_events < MAX_STAMPS:
             stamps.other_events += 1
             if kind in (HOST, WAIT):
-                stamps.recording.add(kind, name, "host", start, time.perf_counter())
+                stamps.capture.add(kind, name, "host", start, time.perf_counter())
             else:
-                stamps.recording.add(kind, name, _ROW, start, time.perf_counter(), start)
+                stamps.capture.add(kind, name, _ROW, start, time.perf_counter(), start)
 
     @contextmanager
-    def record(self) -> Iterator[Recording | None]:
+    def record(self) -> Iterator[Capture | None]:
         """Yield a recording that is filled on exit, or None if one is open already."""
         if self._stamps:
             yield None
             return
         stamps = self._stamps = _Stamps()
         try:
-            yield stamps.recording
+            yield stamps.capture
         finally:
             self._stamps = None
             self._old_stamps = [*self._old_stamps, stamps] if self.unfinished() else []

@@ -1,0 +1,55 @@
+"""Samples the run's stack from another thread, at a cost that does not depend on what it runs."""
+
+import random
+import sys
+from array import array
+from collections.abc import Callable
+from contextlib import ExitStack
+from threading import get_ident
+from time import perf_counter
+from types import FrameType
+
+from nbgpu import quiet
+from nbgpu.record.follower import Follower
+from nbgpu.record.stacks import NOWHERE, Places, Reader
+
+SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.002, 0.02
+_PAUSE_PER_COST = 150
+_SAMPLES_BEFORE_SLOWING = 20_000
+# Or Python would hand over the GIL only at the next operator, which would get all the samples.
+_SWITCH_INTERVAL_S = 0.001
+
+
+class Sampler:
+    """Up to `times[i]`, the thread was at `at[i]`."""
+
+    def __init__(self, reader: Reader, places: Places, follower: Follower) -> None:
+        self._reader, self._places, self._follower = reader, places, follower
+        self._thread, self._random, self._events = get_ident(), random.Random(0), 0.0
+        self.times, self.at = array("d"), array("i")
+        self.base: FrameType | None = None
+
+    def start(self, stack: ExitStack, also: Callable[[], None]) -> None:
+        """`also` runs after each sample."""
+
+        def job() -> None:
+            self._sample()
+            also()
+
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(min(_SWITCH_INTERVAL_S, sys.getswitchinterval()))
+        quiet.repeat(stack, "nbgpu-stacks", job, self._pause, takes_turns=False)
+
+    def _pause(self, cost: float) -> float:
+        pause = 0 if self._follower.window else min(cost * _PAUSE_PER_COST, LONGEST_PAUSE_S)
+        slowing = max(1, len(self.times) / _SAMPLES_BEFORE_SLOWING)
+        # At random, or it could fall into step with the loop.
+        return max(pause, SHORTEST_PAUSE_S) * slowing * self._random.uniform(0.5, 1.5)
+
+    def _sample(self) -> None:
+        now, frame, base = perf_counter(), sys._current_frames()[self._thread], self.base
+        self.at.append(self._places.number(self._reader.place(frame, base)) if base else NOWHERE)
+        self.times.append(now)
+        if self._events == self._follower.events and self._reader.code(frame).own is None:
+            self._follower.count_lines_of(frame)
+        self._events = self._follower.events
