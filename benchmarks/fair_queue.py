@@ -128,7 +128,8 @@ def stress(gpus, count, folder):
     diary.touch()
     # Each job locks a file for its GPU, as an independent check that it is alone there. It notes
     # when its lease file was touched: which of two jobs then runs first is the scheduler's choice.
-    script = f"""served=$(date -r $(find /proc/$PPID/fd -lname '*.v1' 2>/dev/null) +%s%N) || exit
+    script = f"""lease=$(find /proc/$PPID/fd -lname '*.v1' -perm -u+w 2>/dev/null)
+        served=$(date -r "$lease" +%s%N) || exit
         exec 9>>{folder}/gpu$CUDA_VISIBLE_DEVICES; flock -n 9
         echo $0 $$ $? $served $CUDA_VISIBLE_DEVICES >>{diary}; sleep $1 9>&-; : >{folder}/end$0"""
     with ExitStack() as stack:

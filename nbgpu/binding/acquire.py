@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from nbgpu import log
 from nbgpu.binding import inventory, policy, refusal, state
 from nbgpu.binding.device import Device
-from nbgpu.binding.leases import folder, has_tickets
+from nbgpu.binding.leases import file_path, folder, has_tickets
 from nbgpu.binding.request import Request, look_up
 from nbgpu.binding.state import environment, leases
+from nbgpu.errors import BindingError
 from nbgpu.hardware import cuda, processes
 
 if TYPE_CHECKING:
@@ -22,20 +23,28 @@ _RETRIES = 2
 _RETRY_DELAY_S = 0.02  # and up to three times as long, at random
 
 
-def _lease_all(chosen: Sequence[Device], warnings: list[str]) -> bool:
+def _lease_all(
+    chosen: Sequence[Device], request: Request, had_choice: bool, warnings: list[str]
+) -> bool:
     # In one order for everybody, so that of two rivals one always gets through.
     for device in sorted(chosen, key=lambda device: device.uuid or ""):
+        if not device.uuid:
+            continue
         try:
-            if device.uuid and not leases.take(
-                device.uuid, device.leases or (), device.parent_pids
-            ):
+            if not leases.take(device.uuid, device.leases or (), device.parent_pids):
                 return False
         except OSError as error:
             log.debug("leasing GPU %s failed", device.label)
-            warnings.append(
-                f"Other notebooks cannot see that GPU {device.label} is taken: {folder()} "
-                f"is unusable ({error.strerror or error}). Set NBGPU_LEASE_DIR to a shared folder."
-            )
+            path = file_path(device.uuid)
+            fault = refusal.unusable(path if os.path.lexists(path) else folder(), error)
+            # Only leases make those who start together choose differently, or take turns.
+            if had_choice or (request.wait and not request.share):
+                named = request.spell(",".join(each.label for each in chosen))
+                raise BindingError(
+                    f"Cannot lease GPU {device.label}: {fault}",
+                    advice=f"If nobody else will use it, {named} needs no lease.",
+                ) from None
+            warnings.append(f"Others cannot see that GPU {device.label} is taken: {fault}")
     return True
 
 
@@ -108,7 +117,7 @@ def acquire(
 
     Raises:
         NoFreeGpuError: Too few are free. The ticket, if any, has been posted.
-        BindingError: Too few would be free even if everybody left.
+        BindingError: Too few would be free even if everybody left, or the lease folder is unusable.
     """
     retries = 0 if request.wait else _RETRIES
     while True:
@@ -129,7 +138,7 @@ def acquire(
                 for device in chosen
                 if device.uuid in ahead
             ]
-            if _lease_all(chosen, warnings):
+            if _lease_all(chosen, request, len(candidates) > request.count, warnings):
                 return chosen, warnings
             leases.keep_only(_leased())
         elif retries and any(device.leases for device in candidates):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from nbgpu.binding import announce, inventory, late, mask, state
+from nbgpu.binding import announce, inventory, late, mask, refusal, state
 from nbgpu.binding.acquire import acquire
 from nbgpu.binding.device import Device
 from nbgpu.binding.request import Caller, Request, Target, make_request
@@ -101,8 +101,8 @@ def _cautions(chosen: Sequence[Device], request: Request, pools: caps.Caps) -> I
     elif request.limit is None:
         for name in caps.preallocated():
             yield f"{name} has already started, so it keeps the memory that it took then."
-    if warning := mask.scheduler_warning(environment.inherited()):
-        yield warning
+    if job := mask.job_without_gpu(environment.inherited()):
+        yield f"Slurm job {job} was granted no GPU, so this one may belong to another job."
     if state.was_hidden and cuda.loaded() and not cuda.started():
         yield (
             "If a library looked for GPUs while they were hidden, it will go on finding none "
@@ -165,6 +165,8 @@ def _attempt(request: Request, ticket: "Ticket | None") -> Binding:
     entries = mask.entries(gpus, env)
     if visible is None and not entries and not any(gpu.error for gpu in gpus):
         return _bind_cpu(request, masked if gpus else discovery.why_no_gpu())
+    if request.kind == "auto" and (job := mask.job_without_gpu(env)):
+        raise refusal.not_granted(job, request)
     renewals = state.renew()
     devices = inventory.as_devices(gpus, entries, cuda.active_devices().values())
     if mask.MASK in env and _is_importing_parents_script():
@@ -223,7 +225,8 @@ def bind(
 
     Raises:
         NoFreeGpuError: Too few GPUs are free. As after any error, the earlier binding stands.
-        BindingError: The request cannot be met here, or CUDA has already started.
+        BindingError: The request cannot be met here, CUDA has already started, or the lease
+            folder is unusable.
         DriverError: The driver is installed but does not work.
         UsageError: An argument makes no sense.
     """

@@ -118,9 +118,9 @@ def _relay(
 ) -> None:
     stop = None
     while child.poll() is None:
+        for warning in state.renew():
+            warn(warning)
         if not select.select([signals], [], [], _RENEW_S)[0]:
-            for warning in state.renew():
-                warn(warning)
             continue
         for number in os.read(signals, 256):
             if number == signal.SIGCHLD:

@@ -3,6 +3,9 @@
 A lease is a POSIX lock on one byte of an empty file. Unlike flock, such a lock is not inherited
 by a forked child, so it ends with its process. But closing any descriptor of the file drops it,
 so a process has one `Leases` object, and all access goes through it.
+
+A lock outlives its file's name. Holders and readers keep their files open, so deleting them hides
+no lease from a process that has looked before, as every waiter has.
 """
 
 import os
@@ -12,6 +15,7 @@ import struct
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -26,12 +30,11 @@ if SUPPORTED:
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
 TICKET_SUFFIX = ".wait.v1"  # of the queue's files, which share the folder
 SLOTS = 1024
 DEFAULT_FOLDER = "/tmp/nbgpu-leases"  # not TMPDIR, which differs between users and jobs
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
-_CHMOD_TIMEOUT_S = 0.5
+_RETRY_FOR_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,11 @@ def open_folder(create: bool) -> Iterator[int]:
 
 
 def _file_name(uuid: str) -> str:
-    return f"{re.sub(r'[^A-Za-z0-9-]', '_', uuid)}.v{FORMAT_VERSION}"
+    return f"{re.sub(r'[^A-Za-z0-9-]', '_', uuid)}.v1"
+
+
+def file_path(uuid: str) -> str:
+    return f"{folder()}/{_file_name(uuid)}"
 
 
 def _open_file(uuid: str, create: bool) -> int:
@@ -92,20 +99,20 @@ def _open_file(uuid: str, create: bool) -> int:
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
         os.close(descriptor)
-        raise OSError(f"{name} is not a plain file")
+        raise OSError("not a plain file")
     return descriptor
 
 
-def retry_if_denied(attempt: Callable[[], T]) -> T:
-    """Retry briefly: another user may have just made the folder or file, and not set its mode."""
-    deadline = time.monotonic() + _CHMOD_TIMEOUT_S
+def retry_briefly(attempt: Callable[[], T]) -> T:
+    """Another user may be deleting the folder, or have made it and not yet set its mode."""
+    deadline = time.monotonic() + _RETRY_FOR_S
     while True:
         try:
             return attempt()
-        except PermissionError:
+        except (PermissionError, FileNotFoundError):
             if time.monotonic() > deadline:
                 raise
-            log.debug("access to the lease folder was denied")
+            log.debug("opening a file in the lease folder failed")
             time.sleep(0.02)
 
 
@@ -135,16 +142,21 @@ def _lock_lowest_free(descriptor: int, locks: Iterable[tuple[range, int]]) -> No
     # Rivals who saw the same holders want the same slot, so just one of them wins.
     free = set(range(SLOTS)).difference(*(slots for slots, _ in locks))
     if not free:
-        raise OSError("another program has locked the whole lease file")
+        raise OSError("another program has locked all of it")
     os.utime(descriptor)  # so that cleaners of /tmp leave it alone
     fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, min(free))
 
 
-def _is_in_place(uuid: str, descriptor: int) -> bool:
+def is_in_place(path: str, descriptor: int) -> bool:
     """Return whether the others still find the file that this descriptor has open."""
-    with log.suppressed(f"finding the lease file of {uuid}", OSError):
-        return os.path.samestat(os.fstat(descriptor), os.lstat(f"{folder()}/{_file_name(uuid)}"))
+    with log.suppressed(f"finding {path}", OSError):
+        return os.path.samestat(os.fstat(descriptor), os.lstat(path))
     return False
+
+
+def _close(descriptors: Iterable[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def _describe(pid: int) -> Lease:
@@ -155,23 +167,29 @@ class Leases:
     """The leases that this process holds, and its view of everybody else's."""
 
     def __init__(self) -> None:
-        self._held: dict[str, int] = {}  # UUID: descriptor
+        # By UUID, the open files. Each but the last has been deleted.
+        self._held: dict[str, list[int]] = {}
+        self._seen: dict[str, list[int]] = {}
         self._guard = threading.Lock()
 
+    def _pids(self, uuid: str) -> list[int]:
+        files, path = self._seen.setdefault(uuid, []), file_path(uuid)
+        if not (files and is_in_place(path, files[-1])):
+            with suppress(FileNotFoundError):
+                files.append(_open_file(uuid, create=False))
+        pids: Counter[int] = Counter()  # all that are in other containers have pid 0
+        for descriptor in files.copy():
+            locks = _locks(descriptor)
+            pids |= Counter(pid for _, pid in locks)
+            if not locks and descriptor != files[-1] and uuid not in self._held:
+                files.remove(descriptor)
+                os.close(descriptor)
+        return list(pids.elements())
+
     def _read(self, uuid: str) -> list[int] | None:
-        with self._guard:
-            try:
-                descriptor = self._held[uuid] if uuid in self._held else _open_file(uuid, False)
-                try:
-                    return [pid for _, pid in _locks(descriptor)]
-                finally:
-                    if uuid not in self._held:
-                        os.close(descriptor)
-            except FileNotFoundError:
-                return []
-            except OSError:
-                log.debug("reading the leases of %s failed", uuid)
-                return None
+        with self._guard, log.suppressed(f"reading the leases of {uuid}", OSError):
+            return self._pids(uuid)
+        return None
 
     def holders(self, uuid: str) -> tuple[Lease, ...] | None:
         """Return other processes' leases on a GPU, or None if they cannot be read."""
@@ -190,13 +208,13 @@ class Leases:
         with self._guard:
             if not SUPPORTED or uuid in self._held:
                 return True
-            descriptor = retry_if_denied(lambda: _open_file(uuid, create=True))
+            descriptor = retry_briefly(lambda: _open_file(uuid, create=True))
             try:
                 locks = _locks(descriptor)
-                if sum(pid not in ignored for _, pid in locks) > len(known):
+                if sum(pid not in ignored for pid in self._pids(uuid)) > len(known):
                     return False
                 _lock_lowest_free(descriptor, locks)
-                self._held[uuid] = descriptor
+                self._held[uuid] = [descriptor]
             except BlockingIOError:
                 log.debug("another process leased %s first", uuid)
                 return False
@@ -209,24 +227,27 @@ class Leases:
         """Take again each lease whose file has been deleted, and return their UUIDs."""
         renewed = []
         with self._guard:
-            for uuid, old in self._held.items():
-                if _is_in_place(uuid, old):
+            for uuid, files in self._held.items():
+                if is_in_place(file_path(uuid), files[-1]):
                     continue
                 with log.suppressed(f"renewing the lease of {uuid}", OSError):
                     new = _open_file(uuid, create=True)
                     try:
                         _lock_lowest_free(new, _locks(new))
-                        self._held[uuid] = new
-                        renewed.append(uuid)
-                    finally:
-                        os.close(old if uuid in renewed else new)
+                    except OSError:
+                        os.close(new)
+                        raise
+                    files.append(new)
+                    renewed.append(uuid)
         return renewed
 
     def keep_only(self, uuids: Iterable[str | None]) -> None:
         with self._guard:
             for uuid in self._held.keys() - set(uuids):
-                os.close(self._held.pop(uuid))
+                _close(self._held.pop(uuid))
 
     def after_fork(self) -> None:
         self._guard = threading.Lock()
         self.keep_only(())
+        while self._seen:
+            _close(self._seen.popitem()[1])

@@ -91,16 +91,11 @@ def entries(gpus: Sequence[Gpu], env: Mapping[str, str]) -> dict[str, str]:
     return {gpu.uuid: gpu.uuid for gpu in gpus if gpu.uuid}
 
 
-def scheduler_warning(env: Mapping[str, str]) -> str | None:
-    """Return a warning if `env` is that of a Slurm job which was granted no GPU."""
-    job = env.get("SLURM_JOB_ID") or env.get("SLURM_JOBID")
+def job_without_gpu(env: Mapping[str, str]) -> str | None:
+    """Return the Slurm job that `env` belongs to, if it was granted no GPU and has no mask."""
     granted = env.get("SLURM_GPUS_ON_NODE") != "0" and any(map(env.get, _SLURM_GRANTS))
-    if not job or granted or MASK in env:
-        return None
-    return (
-        f"Slurm job {job} was granted no GPU, so this one may belong to another job. "
-        "Ask Slurm for one with `--gres=gpu:1`."
-    )
+    job = env.get("SLURM_JOB_ID") or env.get("SLURM_JOBID")
+    return None if granted or MASK in env else job
 
 
 def variables(chosen: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:

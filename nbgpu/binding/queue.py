@@ -17,8 +17,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from nbgpu import log
-from nbgpu.binding import state
-from nbgpu.binding.leases import TICKET_SUFFIX, find_lock, open_folder, retry_if_denied
+from nbgpu.binding import leases, refusal, state
+from nbgpu.binding.leases import TICKET_SUFFIX, find_lock, open_folder
+from nbgpu.errors import BindingError
 from nbgpu.hardware import processes
 
 _STALE_AFTER_S = 5.0
@@ -173,52 +174,60 @@ class Ticket:
     """A request's place in the queue. Others see it from the first `post` until `close`."""
 
     def __init__(self) -> None:
-        self.name = f"{time.time_ns():020}-{os.urandom(4).hex()}{TICKET_SUFFIX}"
+        self.name = ""  # until it is posted, so that tickets appear in the order of their names
         self.demand = Demand(1, frozenset(), frozenset())
         self.held: Collection[str | None] = ()
-        self.folder: int | None = None
+        self.folder = -1  # its descriptor, while the ticket is posted
         self._file: int | None = None
 
     def post(self, demand: Demand, held: Collection[str | None]) -> None:
-        """Tell the others what this request waits for. Without a usable folder it waits unseen."""
+        """Tell the others what this request waits for. Raises BindingError if that fails."""
         changed, self.demand, self.held = demand != self.demand, demand, held
         if changed or self._file is None:
-            with log.suppressed("writing the ticket", OSError):
-                retry_if_denied(self._write)
+            try:
+                leases.retry_briefly(self._write)
+            except OSError as error:
+                fault = refusal.unusable(leases.folder(), error)
+                raise BindingError(f"Cannot join the queue: {fault}") from None
 
     def _write(self) -> None:
+        content = json.dumps(vars(self.demand), default=sorted).encode()
         if self._file is None:
             self.close()
-            state.tickets.add(self.name)
             with open_folder(create=True) as folder:
                 self.folder = os.dup(folder)
+            self.name = self.name or f"{time.time_ns():020}-{os.urandom(4).hex()}{TICKET_SUFFIX}"
+            state.tickets.add(self.name)
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             self._file = os.open(self.name, flags, 0o600, dir_fd=self.folder)
             fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1)
             os.fchmod(self._file, 0o644)  # only now, so that nobody else can lock it first
-        content = json.dumps(vars(self.demand), default=sorted).encode()
-        # Padded and not truncated, so that a reader never finds it empty.
-        os.pwrite(self._file, content.ljust(os.fstat(self._file).st_size), 0)
+        # Unlike os.write, a file object raises if the disk has room for only a part.
+        with open(self._file, "wb", closefd=False) as file:
+            file.seek(0)
+            # Padded and not truncated, so that a reader never finds it empty.
+            file.write(content.ljust(os.fstat(self._file).st_size))
 
     def touch(self) -> bool:
         """Show that the request still waits. Return False if the ticket had to be written again."""
-        if self._file is None:
-            return True
-        try:
-            os.utime(self._file)
-            if os.fstat(self._file).st_nlink:
+        with log.suppressed("touching the ticket", OSError):
+            if self._file is not None and leases.is_in_place(self._path, self._file):
+                os.utime(self._file)
                 return True
-        except OSError:
-            log.debug("touching the ticket failed")
         self.close()
         self.post(self.demand, self.held)
         return False
+
+    @property
+    def _path(self) -> str:
+        return f"{leases.folder()}/{self.name}"
 
     def close(self) -> None:
         if self._file is not None:
             with log.suppressed("removing the ticket", OSError):
                 os.unlink(self.name, dir_fd=self.folder)
-        for descriptor in {self._file, self.folder} - {None}:
-            os.close(descriptor)  # type: ignore[arg-type]
-        self._file = self.folder = None
+            os.close(self._file)
+        if self.folder >= 0:
+            os.close(self.folder)
+        self._file, self.folder = None, -1
         state.tickets.discard(self.name)

@@ -1,11 +1,12 @@
 """Why a request is refused, and what to try next, spelled as its caller would type it."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from nbgpu.binding import late, policy
+from nbgpu.binding import late, leases, policy
 from nbgpu.binding.device import Device
 from nbgpu.binding.mask import MASK, entries
 from nbgpu.binding.request import Request
@@ -132,6 +133,28 @@ def too_few(
         options.insert(0, request.spell(meant))
     advice = restart + (f" {'Or try' if restart else 'Try'} {_either(options)}." if options else "")
     return (NoFreeGpuError if possible else BindingError)("\n".join(lines), advice=advice.strip())
+
+
+def unusable(path: str, error: OSError) -> str:
+    """Say what is wrong with the lease folder, or with a file in it, and how to mend that."""
+    import shlex
+
+    elsewhere = "NBGPU_LEASE_DIR to another local folder, the same for all who share these GPUs"
+    if path != leases.folder():
+        fix = f"Delete that file, or set {elsewhere}"
+    elif isinstance(error, PermissionError) and os.path.isdir(path):
+        fix = f"Run `sudo chmod 1777 {shlex.quote(path)}`, or set {elsewhere}"
+    else:
+        fix = f"Set {elsewhere}"
+    return f"{path} is unusable ({error.strerror or error}). {fix}."
+
+
+def not_granted(job: str, request: Request) -> BindingError:
+    return BindingError(
+        f"Slurm job {job} was granted no GPU, so those that it sees may belong to other jobs.",
+        advice=f"Ask Slurm for one with `--gres=gpu:1`, or use {request.spell('cpu')}. If Slurm "
+        f"does not manage the GPUs here, list those that you may use in {MASK}.",
+    )
 
 
 def timed_out(request: Request, shortage: NoFreeGpuError) -> NoFreeGpuError:

@@ -47,6 +47,8 @@ class _Position:
             self._read_all_at = time.monotonic()
         self._version = self._folder_version()
         self._waiters = queue.waiting(ticket.name, known)
+        for uuid in demand.uuids:
+            state.leases.holder_pids(uuid)  # opens any new lease file, before it can be deleted
         ahead = queue.ahead(self._waiters, demand.parents, ticket.held)
         queues = [ahead.get(uuid, []) for uuid in demand.uuids]
         self.place = 1 + len({waiter.ticket for each in queues for waiter in each})
@@ -55,22 +57,17 @@ class _Position:
         self.distance = max(sorted(map(len, queues))[: demand.count], default=0)
         self._just_ahead = {each[-1] for each in queues if each}
 
-    def _folder_version(self) -> int | None:
-        return None if self._ticket.folder is None else os.fstat(self._ticket.folder).st_mtime_ns
+    def _folder_version(self) -> int:
+        return os.fstat(self._ticket.folder).st_mtime_ns
 
     def sleep(self, at_most: float) -> None:
         seconds = max(0, min(at_most, _POLL_S[min(self.distance, len(_POLL_S) - 1)]))
-        if self._ticket.folder is None:
-            time.sleep(seconds)
-        else:
-            queue.sleep_behind(self._ticket.folder, self._just_ahead, seconds)
+        queue.sleep_behind(self._ticket.folder, self._just_ahead, seconds)
 
     def update(self) -> None:
         folder = self._ticket.folder
-        if (
-            folder is None
-            or time.monotonic() - self._read_all_at > self.place * _REREAD_S_PER_PLACE
-            or any(queue.read(folder, waiter.ticket) != waiter for waiter in self._just_ahead)
+        if time.monotonic() - self._read_all_at > self.place * _REREAD_S_PER_PLACE or any(
+            queue.read(folder, waiter.ticket) != waiter for waiter in self._just_ahead
         ):
             self._read(known=())
         elif self._folder_version() != self._version:
@@ -141,7 +138,7 @@ class _Wait:
         while self._left() > 0:
             self._report(position.place, None if position.distance else shortage)
             position.sleep(self._left())
-            if not ticket.touch():
+            while not ticket.touch():
                 self._sleep(_REBUILD_S)
             position.update()
             promising = lookout.worth_trying(() if position.distance else position.open)

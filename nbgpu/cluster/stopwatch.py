@@ -9,6 +9,7 @@ from nbgpu.cluster import on_worker, remote
 from nbgpu.cluster.values import ClusterTiming, WorkerTiming
 from nbgpu.errors import DeviceError
 from nbgpu.timing import synchronize
+from nbgpu.units import plural
 
 _POLL_S = 0.001
 _STALL_CHECK_S = 2.0
@@ -103,7 +104,7 @@ def time_call(client: Any, function: Callable[[], Any]) -> tuple[ClusterTiming, 
         total=max([futures_ended - began, *(worker.finished or 0 for worker in timings)]),
         returned=returned - began,
         backlog=backlog,
-        device=f"{len(timings)} Dask worker{'s' * (len(timings) != 1)}",
+        device=plural(len(timings), "Dask worker"),
         workers=tuple(timings),
         unfinished=unfinished,
     )

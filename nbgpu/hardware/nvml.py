@@ -12,8 +12,8 @@ from nbgpu import log
 from nbgpu.errors import DriverError
 from nbgpu.hardware import host
 from nbgpu.hardware.gpu import ComputeMode, Gpu, Process
-from nbgpu.hardware.processes import name_and_user, printable
-from nbgpu.units import GIB
+from nbgpu.hardware.processes import name_and_user
+from nbgpu.units import GIB, plain
 
 NO_PERMISSION = "this process may not open it"
 
@@ -245,7 +245,7 @@ def named(process: Process) -> Process:
     name, user = name_and_user(process.pid)
     if name is None:
         name = os.path.basename(_ask("nvmlSystemGetProcessName", process.pid) or "") or None
-    return replace(process, name=name and printable(name), user=user)
+    return replace(process, name=name and plain(name), user=user)
 
 
 def _slices(parent: Probe) -> Iterator[Probe]:

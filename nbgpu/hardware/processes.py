@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nbgpu import log
+from nbgpu.units import plain
 
 _KERNEL = re.compile(r"kernel_launcher|^ipykernel$|spyder_kernels")
 _VS_CODE_SUFFIX = re.compile(r"-jvsc-[0-9a-f-]+")
@@ -82,11 +83,6 @@ def _look_up(pid: int) -> _Facts | None:
     return None
 
 
-def printable(name: str) -> str:
-    """Anyone can name a process or a file, and a terminal would obey control characters."""
-    return "".join(c if c.isprintable() else "?" for c in name)
-
-
 def name_and_user(pid: int) -> tuple[str | None, str | None]:
     facts = _look_up(pid)
     return (facts.name, facts.user) if facts else (None, None)
@@ -105,7 +101,7 @@ def initial_environment(pid: int) -> dict[str, str]:
 
 
 def _file_name(path: str, suffix: str) -> str | None:
-    return printable(os.path.basename(path)) if path.endswith(suffix) else None
+    return plain(os.path.basename(path)) if path.endswith(suffix) else None
 
 
 def describe_job(pid: int) -> Job:
