@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from standin import spec as specs
+
 # Binds when told to, reports, and holds on until its input closes.
 _STARTER = """
 import json, sys, nbgpu
@@ -36,24 +38,53 @@ def cuda_offers():
 """
 
 
+# Leaves a kernel that has not started CUDA as good as new, but for its variables and folder.
+_START_AGAIN = """
+import os, sys
+get_ipython().extension_manager.unload_extension("nbgpu")
+get_ipython().config.pop("GpuMagic", None)
+for name in [name for name in sys.modules if name.partition(".")[0] in ("nbgpu", "pynvml")]:
+    del sys.modules[name]
+os.environ.clear(), os.environ.update({env!r}), os.chdir({folder!r})
+%load_ext nbgpu
+"""
+
+
+def _equip(kernel, offers):
+    kernel.run(f"import os, subprocess, sys, nbgpu\n{_CUDA_OFFERS}")
+    keys = {gpu["uuid"][4:]: key for key, gpu in specs.flatten(kernel.machine.spec).items()}
+    kernel.offered = lambda: [keys[uuid] for uuid in kernel.value(offers)]
+    kernel.mask = lambda: kernel.value("os.environ.get('CUDA_VISIBLE_DEVICES')")
+    return kernel
+
+
 @pytest.fixture
-def on(machine, kernel):
-    """on(spec) gives a kernel on that machine, whose `offered()` starts CUDA and names its GPUs."""
+def fresh(machine, kernel):
+    """fresh(spec) gives a new kernel there, whose `offered()` starts CUDA and names its GPUs."""
+    return lambda spec, **variables: _equip(kernel(machine(spec), **variables), "cuda_offers()")
+
+
+@pytest.fixture(scope="module")
+def _shared(module_machine, module_kernel):
+    return module_kernel(module_machine("single"))
+
+
+@pytest.fixture
+def on(_shared, environment, tmp_path):
+    """As `fresh`, but in the module's one kernel, whose `offered()` starts CUDA in a child."""
 
     def start(spec, **variables):
-        host = machine(spec)
-        started = kernel(host, **variables)
-        started.run(f"import os, sys, nbgpu\n{_CUDA_OFFERS}")
-        keys = {}
-        for index, gpu in enumerate(host.spec["devices"]):
-            keys[gpu["uuid"][4:]] = index
-            keys |= {s["uuid"][4:]: f"{index}/{n}" for n, s in enumerate(gpu["mig"] or [])}
-        started.machine = host
-        started.offered = lambda: [keys[uuid] for uuid in started.value("cuda_offers()")]
-        started.mask = lambda: started.value("os.environ.get('CUDA_VISIBLE_DEVICES')")
-        return started
+        described = specs.load(spec)
+        del described["device_defaults"]  # already applied
+        assert not described.pop("missing_symbols"), "these need a fresh kernel"
+        _shared.machine.update(**described)
+        env = environment(_shared.machine, **variables)
+        _shared.run(_START_AGAIN.format(env=env, folder=str(tmp_path)))
+        child = [sys.executable, "-S", "-c", f"{_CUDA_OFFERS}print(*cuda_offers())"]
+        return _equip(_shared, f"subprocess.check_output({child!r}, text=True).split()")
 
-    return start
+    yield start
+    assert _shared.machine.calls(_shared.pid)["cuInit"] == 0
 
 
 @pytest.fixture
@@ -67,6 +98,7 @@ def crowd(environment, cleanup):
         for person in people:
             cleanup.enter_context(person)
             cleanup.callback(person.kill)
+        for person in people:
             assert person.stdout.readline() == "ready\n"
         for person in people:
             print(json.dumps(options), file=person.stdin, flush=True)

@@ -33,8 +33,8 @@ NO_NVML = [{"call": "nvmlInit", "error": "LibraryNotFound"}]
         ({"devices": [{"integrated": True}], "faults": NO_NVML}, 0, True),
     ],
 )
-def test_auto_binds_and_lists_on_every_machine(on, spec, expected, integer):
-    k = on(spec)
+def test_auto_binds_and_lists_on_every_machine(on, fresh, spec, expected, integer):
+    k = fresh(spec) if spec == "old-driver" else on(spec)
     assert f"GPU {expected} is cuda:0 in this kernel" in k.run("%gpu auto").text
     table = k.run("%gpu")
     (mine,) = [row for row in table.text.splitlines() if " mine" in row]
@@ -76,8 +76,8 @@ def test_the_deprecated_pynvml_gives_bytes_and_lacks_the_second_memory_call(on):
 
 
 @pytest.mark.parametrize("error", ["GpuIsLost", "Unknown"])
-def test_a_failed_handle_is_never_used(on, error):
-    k = on({"devices": [{}, {}], "faults": [DENIED | {"call": "nvmlDevice*", "error": error}]})
+def test_a_failed_handle_is_never_used(fresh, error):
+    k = fresh({"devices": [{}, {}], "faults": [DENIED | {"call": "nvmlDevice*", "error": error}]})
     k.run("%gpu auto")
     calls = k.machine.calls(k.pid)
     assert (calls["nvmlDeviceGetName"], calls["nvmlDeviceGetMemoryInfo"]) == (1, 1)

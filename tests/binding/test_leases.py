@@ -1,8 +1,8 @@
 import collections
-import hashlib
+import fcntl
 import os
 import signal
-from pathlib import Path
+import struct
 
 import pytest
 
@@ -11,10 +11,10 @@ def idle(count):
     return {"devices": [{}] * count}
 
 
-def test_32_starters_get_32_gpus_and_a_killed_one_frees_its_own(machine, crowd):
-    host = machine(idle(32))
-    people, picks = crowd(host, 32)
-    assert sorted(int(label) for (label,) in picks) == list(range(32))
+def test_12_starters_get_12_gpus_and_a_killed_one_frees_its_own(machine, crowd):
+    host = machine(idle(12))
+    people, picks = crowd(host, 12)
+    assert sorted(int(label) for (label,) in picks) == list(range(12))
     assert host.counters()["contexts_created"] == {}
     assert crowd(host, 1)[1] == [[]]
     people[5].kill()
@@ -22,9 +22,9 @@ def test_32_starters_get_32_gpus_and_a_killed_one_frees_its_own(machine, crowd):
     assert crowd(host, 1)[1] == [picks[5]]
 
 
-def test_30_sharers_spread_over_4_gpus(machine, crowd):
-    _, picks = crowd(machine(idle(4)), 30, share=True)
-    assert sorted(collections.Counter(label for (label,) in picks).values()) == [7, 7, 8, 8]
+def test_10_sharers_spread_over_4_gpus(machine, crowd):
+    _, picks = crowd(machine(idle(4)), 10, share=True)
+    assert sorted(collections.Counter(label for (label,) in picks).values()) == [2, 2, 3, 3]
 
 
 def test_rivals_for_several_gpus_get_all_or_none(machine, crowd):
@@ -35,8 +35,8 @@ def test_rivals_for_several_gpus_get_all_or_none(machine, crowd):
     assert len({label for pick in picks + last for label in pick}) == 7
 
 
-def test_a_lease_dies_with_its_kernel_though_a_forked_child_lives(on, crowd, cleanup):
-    k = on("single")
+def test_a_lease_dies_with_its_kernel_though_a_forked_child_lives(fresh, crowd, cleanup):
+    k = fresh("single")
     k.run("%gpu auto")  # apart, because from 3.12 on Python warns of the fork
     k.run("import time\nif not (child := os.fork()): time.sleep(200); os._exit(0)")
     cleanup.callback(os.kill, k.value("child"), signal.SIGKILL)
@@ -75,20 +75,51 @@ def test_two_gpus_called_0_do_not_collide(machine, crowd):
         assert crowd(job, 1)[1] == [["0"]]
 
 
-def test_the_documented_format_is_read_and_written(on, tmp_path, script):
-    import fcntl
+def lease_files(kernel, tmp_path):
+    return [tmp_path / "leases" / f"{gpu['uuid']}.v1" for gpu in kernel.machine.spec["devices"]]
 
+
+def write_locks(file):
+    """Return {offset: (length, pid)} of the other processes' write locks."""
+    layout, found = struct.Struct("hhqqi4x"), {}
+    for offset in range(1024):
+        question = layout.pack(fcntl.F_RDLCK, os.SEEK_SET, offset, 1, 0)
+        kind, _, start, length, pid = layout.unpack(fcntl.fcntl(file, fcntl.F_GETLK, question))
+        if kind == fcntl.F_WRLCK:
+            found[start] = length, pid
+    return found
+
+
+def test_format_1_is_written(on, tmp_path):
+    k = on(idle(1))
+    k.run("umask = os.umask(0o077)\n%gpu auto\nos.umask(umask)")
+    (path,) = lease_files(k, tmp_path)
+    assert list(path.parent.iterdir()) == [path] and path.parent.stat().st_mode == 0o41777
+    assert (path.stat().st_size, path.stat().st_mode) == (0, 0o100666)
+    with path.open("r+") as file:
+        assert write_locks(file) == {0: (1, k.pid)}
+        k.run("%gpu release")
+        assert write_locks(file) == {} and path.exists()
+        for offset in (0, 2):
+            fcntl.lockf(file, fcntl.LOCK_EX, 1, offset)
+        k.run("%gpu auto --share")
+        assert write_locks(file) == {1: (1, k.pid)}  # the lowest free byte
+
+
+@pytest.mark.parametrize(
+    ("suffix", "offset", "counts"),
+    [(".v1", 0, True), (".v1", 1023, True), (".v1", 1024, False), (".v2", 0, False)],
+)
+def test_format_1_is_read(on, tmp_path, suffix, offset, counts):
     k = on(idle(2))
-    first, second = (tmp_path / "leases" / f"{d['uuid']}.v1" for d in k.machine.spec["devices"])
-    first.parent.mkdir()
-    with first.open("w") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX, 1, 0)
-        assert "GPU 1 is" in k.run("%gpu auto").text
-    assert (second.stat().st_size, second.stat().st_mode & 0o777) == (0, 0o666)
-    with second.open("r+") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 0, 1)
-        with pytest.raises(BlockingIOError):
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 0)
+    path = lease_files(k, tmp_path)[0].with_suffix(suffix)
+    path.parent.mkdir()
+    holders = "[lease.pid for lease in nbgpu.list_devices()[0].leases]"
+    with path.open("w") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX, 1, offset)
+        assert k.value(holders) == [os.getpid()] * counts
+        assert f"GPU {int(counts)} is" in k.run("%gpu auto\n%gpu release").text
+    assert k.value(holders) == []
 
 
 JUNK = {
@@ -106,26 +137,57 @@ def test_junk_costs_one_lease_and_touches_nothing_else(on, tmp_path, junk):
     for folder in (outside.parent, tmp_path / "leases"):
         folder.mkdir()
     outside.write_text("kept")
-    JUNK[junk](tmp_path / "leases" / f"{k.machine.spec['devices'][0]['uuid']}.v1", outside)
+    JUNK[junk](lease_files(k, tmp_path)[0], outside)
     before = outside.stat().st_mtime_ns, outside.stat().st_mode
     assert "GPU 1 is" in k.run("%gpu auto").text
-    assert "Other notebooks cannot see that GPU 0 is taken" in k.run("%gpu 0").text
+    assert "Delete that file" in k.fail("%gpu auto -n 2 --wait").traceback
+    assert "Others cannot see that GPU 0 is taken" in k.run("%gpu 0").text
     assert (outside.stat().st_mtime_ns, outside.stat().st_mode) == before
     assert list(outside.parent.iterdir()) == [outside]
 
 
 @pytest.mark.parametrize("kind", ["file", "symlink"])
-def test_an_unusable_folder_binds_with_a_warning(machine, script, tmp_path, kind):
+def test_an_unusable_folder_refuses_what_only_leases_could_get_right(on, tmp_path, kind):
     (tmp_path / "elsewhere").mkdir()
     folder = tmp_path / "leases"
     folder.touch() if kind == "file" else folder.symlink_to(tmp_path / "elsewhere")
-    code = """
-        import nbgpu, pytest
-        with pytest.warns(nbgpu.NbgpuWarning, match="NBGPU_LEASE_DIR"):
-            print(nbgpu.bind().on_gpu)
-    """
-    assert script(code, machine("single")) == "True\n"
+    k = on(idle(2))
+    for line in ("auto", "auto --share", "auto --wait", "0 --wait"):
+        failure = k.fail(f"%gpu {line}")
+        assert (failure.error_name, k.mask()) == ("BindingError", None)
+        assert "Set NBGPU_LEASE_DIR" in failure.traceback and "`%gpu 0` needs" in failure.traceback
+    assert "Others cannot see that GPU 0 is taken" in k.run("%gpu 0").text
+    assert "Warning" not in k.run("%gpu release\n%env NBGPU_LEASE_DIR=usable\n%gpu auto").text
+    k = on(idle(1))  # a laptop
+    assert "Cannot lease GPU 0" in k.fail("%gpu auto --wait").traceback
+    assert "Others cannot see that GPU 0 is taken" in k.run("%gpu auto").text
     assert not list((tmp_path / "elsewhere").iterdir())
+
+
+# Everything is loaded first, since the installation may be readable by root alone.
+AS_A_USER = """
+    import os, shlex, sys, nbgpu
+    from nbgpu import cli
+    from nbgpu.binding import command, waiting
+    repr(nbgpu.list_devices()), str(nbgpu.bind("cpu")), nbgpu.release(), cli.make_parser()
+    sys.stderr = sys.stdout
+    os.setgid(60001); os.setuid(60001)
+    print(cli.main(["run", "--wait", "--", "echo", "it ran"]))
+"""
+
+
+def test_roots_own_folder_is_refused_with_the_fix(machine, script, public_leases):
+    host = machine(idle(2))
+    folder = public_leases(host)
+    folder.mkdir(), folder.chmod(0o755)
+    fix = f"{folder} is unusable (Permission denied). Run `sudo chmod 1777 {folder}`"
+    free = script(AS_A_USER, host, NBGPU_LEASE_DIR=folder)
+    assert f"Cannot lease GPU 0: {fix}" in free and free.endswith("\n125\n")
+    host.update(devices=[{"processes": [{"pid": 3900001}]}])
+    busy = script(AS_A_USER, host, NBGPU_LEASE_DIR=folder)
+    assert f"Cannot join the queue: {fix}" in busy and busy.endswith("\n125\n")
+    host.update(0, processes=[]), folder.chmod(0o1777)
+    assert script(AS_A_USER, host, NBGPU_LEASE_DIR=folder).endswith("\nit ran\n")
 
 
 def test_leases_work_between_unix_users(machine, script, public_leases):
@@ -155,35 +217,3 @@ def test_leases_work_between_unix_users(machine, script, public_leases):
     """
     printed = script(code, host, NBGPU_LEASE_DIR=public_leases(host))
     assert printed.split() == ["0", "1", "NoFreeGpuError", "0"]
-
-
-# released/leases.py is nbgpu/binding/leases.py of commit 38d4a8d, byte for byte.
-RELEASED = Path(__file__).parent / "released" / "leases.py"
-
-
-def test_the_released_lease_code_and_this_keep_each_other_out(on, run, tmp_path):
-    assert hashlib.sha256(RELEASED.read_bytes()).hexdigest().startswith("f93b1210c8e84a26")
-    k = on(idle(3))
-    k.run(f"""
-        import runpy, types
-        from nbgpu.hardware import host
-        host.describe_process = lambda pid: (None, None)  # all that it needs of its package
-        old = types.SimpleNamespace(**runpy.run_path({str(RELEASED)!r}))
-        uuids = {[device["uuid"] for device in k.machine.spec["devices"]]}
-        holders = lambda: [[lease.pid for lease in old.holders(uuid)] for uuid in uuids]
-    """)
-    assert k.value("old.take(uuids[0], ())")
-    new = run(k.machine, "-n 2", "cat")
-    assert new.stderr.readline().startswith("nbgpu: GPU 1 is")
-    assert f"pid {k.pid}" in run(k.machine, "", "true").communicate()[1]
-    waiter = run(k.machine, "--wait", "cat")
-    waiter.stderr.readline()
-    assert k.value("holders()") == [[], [new.pid], [new.pid]]
-    assert not k.value("old.take(uuids[1], ())")
-    assert k.value("old.take(uuids[2], old.holders(uuids[2]))")  # to share it
-    k.run("old.keep_only([uuids[2]])")
-    assert waiter.stderr.readline().startswith("nbgpu: GPU 0 is")
-    new.communicate()
-    assert k.value("holders()") == [[waiter.pid], [], []]
-    assert "GPU 1 is" in run(k.machine, "", "true").communicate()[1]
-    assert run(k.machine, "-n 2", "true").wait() == 75

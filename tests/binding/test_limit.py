@@ -7,11 +7,12 @@ ALLOCATE = {
 LIBRARIES = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ALLOCATE]
 
 
+# Each also changes the limit once the library has started.
 @pytest.mark.parametrize("library", LIBRARIES)
-@pytest.mark.parametrize("stage", ["not imported", "imported", "started"])
-def test_the_pool_is_capped_and_can_be_changed(on, library, stage):
-    k, allocate = on("single"), ALLOCATE[library].format
-    k.run({"not imported": "", "imported": f"import {library}", "started": allocate(1)}[stage])
+@pytest.mark.parametrize("stage", ["not imported", "imported"])
+def test_the_pool_is_capped_and_can_be_changed(fresh, library, stage):
+    k, allocate = fresh("single"), ALLOCATE[library].format
+    k.run(f"import {library}" if stage == "imported" else "")
     k.run("%gpu auto --limit 4GB")
     k.run(allocate(3))
     assert k.fail(allocate(5)).error_name == "OutOfMemoryError"
@@ -19,11 +20,13 @@ def test_the_pool_is_capped_and_can_be_changed(on, library, stage):
     k.run(allocate(5))
     k.run("%gpu release")
     k.run(allocate(20))
+    k.run("%gpu auto --limit 30GB")
+    assert k.fail(allocate(31)).error_name == "OutOfMemoryError"
 
 
 @pytest.mark.cupy
-def test_it_says_where_it_could_not(on):
-    k = on("single")
+def test_it_says_where_it_could_not(fresh):
+    k = fresh("single")
     k.run("import cupy\ncupy.cuda.set_allocator(None)")
     assert (
         "CuPy is not capped: it does not use its default pool" in k.run("%gpu auto --limit 4g").text
@@ -31,16 +34,14 @@ def test_it_says_where_it_could_not(on):
 
 
 @pytest.mark.needs("jax")
-def test_jax_reads_the_cap_and_the_users_own_values_stand(on):
-    k = on("single")
+def test_jax_reads_the_cap_and_the_users_own_values_stand(fresh):
+    k = fresh("single")
     k.run("%gpu auto --limit 20GB\nfrom jaxlib.xla_client import generate_pjrt_gpu_plugin_options")
     options = k.value("generate_pjrt_gpu_plugin_options()")
     assert (options["memory_fraction"], options["preallocate"]) == (0.25, False)
-    k.run("import jax\njax.devices()")
-    assert "JAX is not capped: it has already started" in k.run("%gpu auto --limit 1GB").text
-
-    k = on("single", XLA_CLIENT_MEM_FRACTION="0.5", XLA_PYTHON_CLIENT_PREALLOCATE="true")
+    k.run("%gpu release\n%env XLA_CLIENT_MEM_FRACTION=0.5\n%env XLA_PYTHON_CLIENT_PREALLOCATE=true")
     assert "your own XLA_CLIENT_MEM_FRACTION stands" in k.run("%gpu auto --share --limit 20GB").text
-    k.run("from jaxlib.xla_client import generate_pjrt_gpu_plugin_options")
     options = k.value("generate_pjrt_gpu_plugin_options()")
     assert (options["memory_fraction"], options["preallocate"]) == (0.5, True)
+    k.run("del os.environ['XLA_CLIENT_MEM_FRACTION']\nimport jax\njax.devices()")
+    assert "JAX is not capped: it has already started" in k.run("%gpu auto --limit 1GB").text

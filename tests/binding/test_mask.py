@@ -65,8 +65,8 @@ def test_an_inherited_mig_slice(on, old_spelling):
     assert k.offered() == ["0/2"]
 
 
-def test_cpu_hides_every_gpu_and_unloading_restores(on):
-    k = on("server8", CUDA_DEVICE_ORDER="FASTEST_FIRST")
+def test_cpu_hides_every_gpu_and_unloading_restores(fresh):
+    k = fresh("server8", CUDA_DEVICE_ORDER="FASTEST_FIRST")
     k.run("before = dict(os.environ)\n%gpu auto --limit 1GB\n%unload_ext nbgpu")
     assert k.value("dict(os.environ) == before")
     k.run("%load_ext nbgpu\n%gpu auto\n%gpu none")

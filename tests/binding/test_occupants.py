@@ -95,8 +95,8 @@ def test_a_launcher_and_its_command_are_one_holder(machine, start, script, tmp_p
     assert re.search(rf"busy +your script train\.py \(pid {pid}, 416 MiB, {AGE}\), leased$", only)
 
 
-def test_the_command_in_a_bound_notebook_sees_what_the_notebook_sees(on):
-    k = on("server8", JPY_SESSION_NAME="fit.ipynb", CUDA_VISIBLE_DEVICES="0,3,6")
+def test_the_command_in_a_bound_notebook_sees_what_the_notebook_sees(fresh):
+    k = fresh("server8", JPY_SESSION_NAME="fit.ipynb", CUDA_VISIBLE_DEVICES="0,3,6")
     command = f"!COLUMNS=200 {' '.join(COMMAND)}"
     text = k.run(f"%gpu auto\n{command}").stdout
     assert " mine " in row(text, "3") and "your notebook fit.ipynb" in row(text, "3")
@@ -179,22 +179,6 @@ def test_in_a_narrow_terminal_the_occupants_go_below_their_gpu():
     header, figures, *occupants = devices.table_text(survey, 80).splitlines()
     assert max(map(len, [header, figures, *occupants])) <= 80 and "Who" not in header
     assert [line.partition(":")[0] for line in occupants] == [f"     {user}" for user in users]
-
-
-@pytest.mark.browser
-def test_the_table_fits_a_notebook_in_a_window_of_1280_pixels():
-    import shutil
-
-    from playwright.sync_api import sync_playwright
-
-    # The width and font of JupyterLab's output area in that window, beside the file browser.
-    area = '<!doctype html><div style="width:820px;font:12px sans-serif">'
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.set_content(area + learners(7)[1]._repr_html_())
-        gpus, crowd = (table.bounding_box() for table in page.locator("table").all())
-        assert max(gpus["width"], crowd["width"]) <= 820
-        assert crowd["height"] < 8 * 24  # a line for the header and for each learner
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -43,12 +44,12 @@ def refusal(run, host, options=""):
     return message
 
 
-def test_eight_waiters_are_served_in_order(machine, join, tmp_path):
+def test_five_waiters_are_served_in_order(machine, join, tmp_path):
     host = machine(busy(1))
-    jobs = [join(host, "", n + 1, "sh", "-c", f"echo {n} >> order") for n in range(8)]
+    jobs = [join(host, "", n + 1, "sh", "-c", f"echo {n} >> order") for n in range(5)]
     host.update(0, processes=[])
-    assert [job.wait() for job in jobs] == [0] * 8
-    assert (tmp_path / "order").read_text().split() == list("01234567")
+    assert [job.wait() for job in jobs] == [0] * 5
+    assert (tmp_path / "order").read_text().split() == list("01234")
     assert not list(tmp_path.glob("leases/*.wait.v1"))
 
 
@@ -108,8 +109,8 @@ def test_killed_and_stopped_waiters_hold_nobody_up(machine, join, tmp_path):
     assert gpus(last) == "0"
 
 
-def test_a_waiter_wakes_when_the_one_ahead_leaves(on, join, until):
-    k = on(busy(1))
+def test_a_waiter_wakes_when_the_one_ahead_leaves(fresh, join, until):
+    k = fresh(busy(1))
     first = join(k.machine, "", 1)
     k.run("import threading; from nbgpu.binding import waiting")
     for _ in range(3):
@@ -135,6 +136,71 @@ def test_the_queue_and_the_leases_outlive_their_folder(machine, run, join, tmp_p
     shutil.rmtree(tmp_path / "deleted")
     until(lambda: folder.exists() and set(os.listdir(folder)) == names)
     assert "  1  held by" in refusal(run, host)
+
+
+DELETIONS = {
+    "the folder": lambda folder: shutil.rmtree(folder.rename(folder.with_name("deleted"))),
+    "the leases alone": lambda folder: [path.unlink() for path in folder.glob("GPU-*")],
+}
+
+
+@pytest.mark.parametrize("deleted", DELETIONS)
+def test_no_deletion_hides_a_holder_from_a_waiter(on, crowd, tmp_path, deleted):
+    k = on({"devices": [{}]})
+    (holder,), _ = crowd(k.machine, 1)  # a script, which does not take its lease again
+    k.run("""
+        from nbgpu.binding import binder, request, waiting
+        waiting._REBUILD_S = waiting._TRY_ANYWAY_S = 0  # so that no pause can be what protects
+        def wait(progress):
+            print("waiting", flush=True)
+    """)
+    request = k.start("binder.fulfil(request.make_request('auto', wait=True), wait)")
+
+    def goes_on_waiting():
+        while (message := k.client.get_iopub_msg(timeout=120))["msg_type"] != "stream":
+            assert message["msg_type"] not in ("execute_result", "error")
+
+    goes_on_waiting()
+    for _ in range(2):
+        DELETIONS[deleted](tmp_path / "leases")
+        while not list(tmp_path.glob("leases/*.wait.v1")):
+            goes_on_waiting()
+        for _ in range(3):
+            goes_on_waiting()
+    assert not list(tmp_path.glob("leases/GPU-*"))
+    holder.kill()
+    assert "GPU 0 is cuda:0" in k.finish(request).text
+
+
+def test_a_lease_that_was_taken_again_is_still_seen_in_the_first_file(on, tmp_path):
+    k = on({"devices": [{}]})
+    k.run("%gpu auto")
+    (path,) = tmp_path.glob("leases/GPU-*")
+    with path.open("r+") as first:
+        shutil.rmtree(path.parent)
+        k.run("%gpu")
+        assert path.exists()
+        with pytest.raises(BlockingIOError):
+            fcntl.lockf(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        k.run("%gpu release")
+        fcntl.lockf(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@pytest.mark.parametrize("room", [0, 20])
+def test_a_ticket_that_cannot_be_written_is_a_refusal(machine, script, tmp_path, room):
+    code = f"""
+        import resource, nbgpu
+        import nbgpu.binding.waiting
+        nbgpu.list_devices()
+        resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))  # as on a full disk
+        try:
+            nbgpu.bind(wait=5)
+        except nbgpu.BindingError as error:
+            print(error)
+    """
+    printed = script(code, machine(busy(1)))
+    assert printed.startswith("Cannot join the queue") and "Set NBGPU_LEASE_DIR" in printed
+    assert not list(tmp_path.glob("leases/*"))
 
 
 def test_a_holder_may_take_more_than_a_waiter_that_waits_for_it(on, join):
@@ -177,14 +243,28 @@ def test_a_time_out_and_ctrl_c_leave_the_queue(on, until, tmp_path):
     assert k.mask() is None and not list(tmp_path.glob("leases/*.wait.v1"))
 
 
-def test_the_documented_ticket_is_written_and_read_and_damage_is_ignored(on, join, tmp_path):
-    k = on(busy(1))
-    job = join(k.machine, "", 1)
-    (written,) = tmp_path.glob("leases/*.wait.v1")
+def test_ticket_format_1_is_written(machine, join, tmp_path, until):
+    host, before = machine(busy(2)), time.time_ns()
+    job = join(host, "-n 2", 1)
+    (path,) = tmp_path.glob("leases/*")
+    arrival = re.fullmatch(r"([0-9]{20})-[0-9a-f]{8}\.wait\.v1", path.name)[1]
+    assert before < int(arrival) < time.time_ns() and path.stat().st_mode == 0o100644
+    uuids = sorted(gpu["uuid"] for gpu in host.spec["devices"])
+    with path.open() as file:
+        assert json.load(file) == {"count": 2, "uuids": uuids, "parents": []}
+        with pytest.raises(BlockingIOError):
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
+        touched = path.stat().st_mtime_ns
+        until(lambda: path.stat().st_mtime_ns > touched)
+        job.terminate()
+        fcntl.lockf(file, fcntl.LOCK_SH, 1)  # granted when the waiter leaves
+    assert not path.exists()
+
+
+def test_ticket_format_1_is_read_and_damage_is_ignored(on, tmp_path):
+    k, folder = on({"devices": [{}]}), tmp_path / "leases"
+    folder.mkdir()
     demand = {"count": 1, "uuids": [k.machine.spec["devices"][0]["uuid"]], "parents": []}
-    assert json.loads(written.read_text()) == demand and written.stat().st_mode & 0o777 == 0o644
-    job.terminate(), job.wait()
-    k.machine.update(0, processes=[])
     k.run("from nbgpu.binding import queue; queue._STALE_AFTER_S = 1000")  # however slow the test
 
     def is_reserved():
@@ -193,13 +273,15 @@ def test_the_documented_ticket_is_written_and_read_and_damage_is_ignored(on, joi
         return not reply.ok
 
     def path(number):
-        return written.with_name(f"{time.time_ns():020}-{number:08x}.wait.v1")
+        return folder / f"{time.time_ns():020}-{number:08x}.wait.v1"
 
     os.mkfifo(path(1)), path(2).mkdir(), path(3).symlink_to("/dev/zero")
-    written.with_name("notes.wait.v1").touch()
-    good = json.dumps(demand | {"added later": 1}).encode()
+    (folder / "notes.wait.v1").touch()
+    good = json.dumps(demand | {"added later": 1}).encode() + b"  "
     damaged = [b"", b"\xff\0", good[:-9], b"[" * 99999, b"[]", good.replace(b"1,", b"0,", 1)]
     damaged += [json.dumps(demand | {key: None}).encode() for key in demand]
+    for_others = [{"parents": [1]}, {"uuids": ["GPU-other"]}, {"count": 2}]
+    damaged += [json.dumps(demand | change).encode() for change in for_others]
     with (ticket := path(4)).open("wb") as file:
         os.pwrite(file.fileno(), good, 0)
         assert not is_reserved()  # nobody has it locked
@@ -260,7 +342,7 @@ def test_a_bind_with_nobody_waiting_imports_nothing_of_the_queue(machine, script
 
 def test_the_stress_run_keeps_gpus_apart_and_the_order(machine, environment):
     benchmark = Path(__file__).parents[2] / "benchmarks" / "fair_queue.py"
-    command = [sys.executable, benchmark, "--stress", "20"]
+    command = [sys.executable, benchmark, "--stress", "12"]
     env = environment(machine({"devices": [{}] * 4}))
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

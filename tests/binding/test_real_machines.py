@@ -136,8 +136,8 @@ def test_who_else_computes_once_this_process_does(machine, script):
     }
 
 
-def test_a_hidden_job_earns_the_note_and_lagging_load_does_not(on):
-    k = on(card(utilization=100, other_used_mib=38000))
+def test_a_hidden_job_earns_the_note_and_lagging_load_does_not(fresh):
+    k = fresh(card(utilization=100, other_used_mib=38000))
     k.run("%gpu auto --share\nfrom nbgpu.hardware import bare_cuda\nbare_cuda.create_context()")
     assert "[shared-gpu]" in k.run("%gputime 1 + 1").text
     become(k, card(utilization=100))
@@ -199,7 +199,7 @@ def test_a_gpu_that_is_lost_keeps_its_number_and_name(on):
 
 
 @pytest.mark.parametrize(
-    ("variables", "warned"),
+    ("variables", "refused"),
     [
         ({}, True),
         ({"SLURM_GPUS_ON_NODE": "0"}, True),
@@ -209,5 +209,15 @@ def test_a_gpu_that_is_lost_keeps_its_number_and_name(on):
         ({"SLURM_JOB_ID": ""}, False),
     ],
 )
-def test_a_slurm_job_that_was_granted_no_gpu(variables, warned):
-    assert bool(mask.scheduler_warning({"SLURM_JOB_ID": "812"} | variables)) == warned
+def test_a_slurm_job_that_was_granted_no_gpu(variables, refused):
+    assert bool(mask.job_without_gpu({"SLURM_JOB_ID": "812"} | variables)) == refused
+
+
+def test_such_a_job_gets_a_gpu_only_by_naming_it(on):
+    k = on({"devices": [{}, {}]}, SLURM_JOB_ID="812")
+    assert "Ask Slurm for one with `--gres=gpu:1`" in k.fail("%gpu auto").traceback
+    assert k.mask() is None
+    assert "Warning: Slurm job 812 was granted no GPU" in k.run("%gpu 1").text
+    k.run("%gpu release\n%env CUDA_VISIBLE_DEVICES=0,1")
+    assert "Warning" not in k.run("%gpu auto").text
+    assert "Running on the CPU" in on({"devices": []}, SLURM_JOB_ID="812").run("%gpu auto").text

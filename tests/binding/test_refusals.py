@@ -9,8 +9,8 @@ from nbgpu import BindingError, NoFreeGpuError
 BUSY = {"processes": [{"pid": 3900001, "mib": 500}]}
 
 
-def test_one_line_for_each_gpu_then_advice_in_the_callers_spelling(on):
-    k = on({"devices": [BUSY, {"compute_mode": "prohibited"}]})
+def test_one_line_for_each_gpu_then_advice_in_the_callers_spelling(fresh):
+    k = fresh({"devices": [BUSY, {"compute_mode": "prohibited"}]})
     cause = "No GPU is free.\n  0  used by python (pid 3900001, 500 MiB)\n"
     cause += "  1  in prohibited compute mode\n"
     assert k.fail("%gpu auto").traceback == (
@@ -41,8 +41,8 @@ def test_the_mask_is_named_where_it_is_in_the_way(on):
 
 
 @pytest.mark.parametrize("mask", [None, "0,1"])
-def test_once_cuda_has_started_the_way_to_another_gpu_is_a_restart(on, mask):
-    k = on({"devices": [{}, {}]}, CUDA_VISIBLE_DEVICES=mask, CUDA_DEVICE_ORDER="PCI_BUS_ID")
+def test_once_cuda_has_started_the_way_to_another_gpu_is_a_restart(fresh, mask):
+    k = fresh({"devices": [{}, {}]}, CUDA_VISIBLE_DEVICES=mask, CUDA_DEVICE_ORDER="PCI_BUS_ID")
     k.run("%gpu 0")
     k.offered()
     for change in (BUSY, {"faults": [{"call": "nvmlDevice*", "device": 0, "error": "GpuIsLost"}]}):
@@ -52,8 +52,10 @@ def test_once_cuda_has_started_the_way_to_another_gpu_is_a_restart(on, mask):
         assert "CUDA_VISIBLE_DEVICES" not in message and "%gpu cpu" not in message
 
 
-def test_advice_after_cuda_has_started_can_be_followed(on):
-    k = on({"devices": [BUSY, {}, {}]}, CUDA_VISIBLE_DEVICES="0,1", CUDA_DEVICE_ORDER="PCI_BUS_ID")
+def test_advice_after_cuda_has_started_can_be_followed(fresh):
+    k = fresh(
+        {"devices": [BUSY, {}, {}]}, CUDA_VISIBLE_DEVICES="0,1", CUDA_DEVICE_ORDER="PCI_BUS_ID"
+    )
     k.offered()
     message = k.fail("%gpu auto -n 2 --switch").traceback
     assert "Try `%gpu auto --switch`, `%gpu auto -n 2 --switch --wait` or" in message

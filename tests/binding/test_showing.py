@@ -94,7 +94,9 @@ def test_a_child_finds_an_nbgpu_that_came_from_the_working_folder(script):
 
 
 def test_info_survives_a_broken_driver(on):
-    text = on("broken-driver").run("%gpu info").text
+    k = on("broken-driver")
+    k.run("from nbgpu import frameworks\nframeworks.LIBRARIES = ('cupy',)  # the others take long")
+    text = k.run("%gpu info").text
     assert "version mismatch" in text and host.cpu_name() in text
 
 

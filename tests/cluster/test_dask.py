@@ -12,6 +12,7 @@ DASK_CUDA = """
 from distributed import WorkerPlugin
 plugins = [type("CPUAffinity", (WorkerPlugin,), {"__module__": "dask_cuda.plugins"})()]
 """
+NO_GRACE = "from nbgpu.cluster import on_worker; on_worker._GRACE_S = 0"
 MASKS = "on_each(lambda: __import__('os').environ.get('CUDA_VISIBLE_DEVICES'))"
 
 
@@ -35,7 +36,7 @@ def test_each_worker_gets_its_own_gpu_also_late_and_restarted(dask, host, tmp_pa
     assert sorted(offered["e0"] + offered["e1"]) == uuids(east)
     assert sorted(offered["w0"] + offered["w1"]) == uuids(west)
 
-    dask.add(extra=west)
+    dask.add(NO_GRACE, extra=west)
     assert dask.value("on_each(cuda_uuids)")["extra"] is None
     assert "No GPU is free" in dask.run("%gpu --cluster client").text
 
@@ -50,7 +51,7 @@ def test_too_few_gpus_leaves_nothing_bound(dask, host):
     dask.add(e0=east, e1=east, w0=host(1))
     message = dask.fail("%gpu auto --cluster client").traceback
     assert "1 of 3 workers could not be bound, so nothing has changed" in message
-    assert "Gave up after 1 s" in dask.fail("%gpu auto --wait 1s --cluster client").traceback
+    assert "Gave up after 1 ms" in dask.fail("%gpu auto --wait 1ms --cluster client").traceback
     assert set(dask.value(MASKS).values()) == {None}
     dask.run("%gpu auto --share --cluster client")
     dask.fail("%gpu auto -n 2 --cluster client")
@@ -86,17 +87,15 @@ def test_odd_workers_cost_one_row_each(dask, host):
     dask.add(DASK_CUDA, placed=east)
     dask.add(NO_NBGPU, bare=east)
     dask.run("job = lambda: client.submit(time.sleep, 0.1, workers='good')")
+    dask.run("from nbgpu.cluster import remote\nremote._PING_EVERY_S = 0.2")
     stopped.send_signal(signal.SIGSTOP)
-    for cell in (
-        "%gpu auto --cluster client",
-        "%gpumem --once --cluster client",
-        "%%gputime --cluster client\nf = job()",
-    ):
+    for cell in ("%gpu auto --cluster client", "%%gputime --cluster client\nf = job()"):
         text = dask.run(cell).text
         assert "good" in text
         assert text.count("it does not answer") == text.count("nbgpu is not installed there") == 1
     stopped.kill()
     dask.run("while len(client.nthreads()) > 3: time.sleep(0.05)")
+    assert "nbgpu is not installed there" in dask.run("%gpumem --once --cluster client").text
     dask.add(NO_NBGPU, late_and_bare=east)
     masks = dask.value(MASKS)
     assert masks.pop("good").isdigit()
@@ -106,7 +105,7 @@ def test_odd_workers_cost_one_row_each(dask, host):
 def test_timing_waits_for_futures_and_devices_and_names_the_slowest(dask, host):
     dask.add(quick=host(1), slow=host(1))
     dask.run("%gpu auto --cluster client\nclient.run(queue, 1)")
-    dask.run("earlier = client.submit(time.sleep, 3)")
+    dask.run("earlier = client.submit(time.sleep, 1)")
     reply = dask.run("""
         %%gputime --cluster client -v t --name job
         a = client.submit(time.sleep, 0.2, workers="quick")
@@ -120,6 +119,7 @@ def test_timing_waits_for_futures_and_devices_and_names_the_slowest(dask, host):
 
     failing = "%%gputime --cluster client\nc = client.submit(lambda: {}['missing'])"
     assert dask.fail(failing).error_name == "KeyError"
+    dask.run("nbgpu.cluster.stopwatch._STALL_CHECK_S = 0.1")
     stuck = "%%gputime --cluster client\nd = client.submit(abs, 1, workers='nobody')"
     assert "No total: no live worker is running 1 of its" in dask.run(stuck).text
 
@@ -185,12 +185,14 @@ def test_a_local_cluster_is_refused_without_its_workers_tracebacks(kernel, machi
         k.run("client.shutdown()")
 
 
-def test_dask_starts_after_the_gpus_are_hidden(kernel, machine):
-    kernel(machine("single")).run("""
-        %gpu cpu
+def test_dask_starts_after_the_gpus_are_hidden(script, machine):
+    code = """
+        import nbgpu
+        nbgpu.bind("cpu")
         from distributed.system_monitor import SystemMonitor
         SystemMonitor().update()
-    """)
+    """
+    script(code, machine("single"))
 
 
 def test_what_is_not_a_usable_cluster_is_refused(dask):
