@@ -79,7 +79,7 @@ def _cap_pools(
     state.lift_caps()
     env = environment.inherited()
     if limit is not None:
-        return caps.cap(ordinals, limit, total, env)
+        return caps.cap(ordinals, limit, total, env, for_command=request.caller == "command")
     return caps.Caps(ordinals, caps.no_preallocation(env) if request.share or request.limit else {})
 
 

@@ -15,6 +15,7 @@ class Cap:
     size: int
     fraction: str | None  # of the GPU's memory, if that is known
     env: Mapping[str, str]  # as the user set it
+    for_command: bool  # the libraries will run in another program, which only variables reach
     variables: dict[str, str]  # to be set; adapters add to them
 
 

@@ -39,13 +39,15 @@ def no_preallocation(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in wanted if name not in env}
 
 
-def cap(ordinals: Sequence[int], size: int, total: int | None, env: Mapping[str, str]) -> Caps:
+def cap(
+    ordinals: Sequence[int], size: int, total: int | None, env: Mapping[str, str], for_command: bool
+) -> Caps:
     """Cap each pool at `size` bytes. The caller sets the returned variables."""
     from nbgpu.frameworks.binding import Cap
 
     caps = Caps(ordinals, no_preallocation(env))
     fraction = f"{max(1e-6, min(1, size / total)):.6f}" if total else None
-    wanted = Cap(ordinals, size, fraction, env, caps.variables)
+    wanted = Cap(ordinals, size, fraction, env, for_command, caps.variables)
     pooled = [adapter for adapter in _every_library() if adapter.has_pool]
     outcomes = frameworks.ask(pooled, lambda adapter: adapter.cap(wanted), caps.uncapped)
     for adapter in filter(outcomes.__contains__, frameworks.installed()):
@@ -57,6 +59,6 @@ def cap(ordinals: Sequence[int], size: int, total: int | None, env: Mapping[str,
 
 
 def lift(caps: Caps) -> None:
-    """Undo `cap` in the libraries that have started, as far as each can."""
-    capped = [adapter for adapter in frameworks.libraries() if adapter.name in caps.capped]
+    """Undo `cap` as far as each library can."""
+    capped = [adapter for adapter in _every_library() if adapter.name in caps.capped]
     frameworks.ask(capped, lambda adapter: adapter.lift_cap(caps.ordinals))

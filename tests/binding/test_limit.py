@@ -24,6 +24,22 @@ def test_the_pool_is_capped_and_can_be_changed(fresh, library, stage):
     assert k.fail(allocate(31)).error_name == "OutOfMemoryError"
 
 
+@pytest.mark.torch
+def test_a_pytorch_that_reads_no_variable_is_capped_when_it_is_imported(fresh):
+    k, allocate = fresh("single"), ALLOCATE["torch"].format
+    k.run("from nbgpu.frameworks.torch import binding\nbinding._READS_FRACTION = (99,)")
+    k.run("finders = sys.meta_path.copy()\n%gpu auto --limit 1GB\n%gpu release")
+    assert k.value("sys.meta_path == finders")
+    k.run("from nbgpu.binding import binder, request")
+    as_command = "binder.fulfil(request.make_request('auto', limit='1GB', caller='command'))"
+    assert "PyTorch is not capped" in k.run(as_command).text
+    assert "PyTorch is not capped" not in k.run("%gpu auto --limit 4GB").text
+    assert not k.value("'torch' in sys.modules or 'PYTORCH_CUDA_ALLOC_CONF' in os.environ")
+    assert k.fail(allocate(5)).error_name == "OutOfMemoryError"
+    k.run(allocate(3))
+    assert "_ImportWatcher" not in k.value("str(sys.meta_path)")
+
+
 @pytest.mark.cupy
 def test_it_says_where_it_could_not(fresh):
     k = fresh("single")

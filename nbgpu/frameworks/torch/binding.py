@@ -1,7 +1,8 @@
 """Capping PyTorch's pool, and setting its device."""
 
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 
 from nbgpu.frameworks.binding import Bindable, Cap
 
@@ -16,6 +17,23 @@ def _installed_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", found.version)[:2])) if found else ()
 
 
+class _ImportWatcher:
+    """A finder that finds nothing. It calls back once PyTorch's import has got past torch.cuda."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def find_spec(self, *_: object) -> None:
+        if "cuda" in getattr(sys.modules.get("torch"), "__dict__", ()):
+            _stop_watching()
+            self._callback()
+
+
+def _stop_watching() -> None:
+    # A new list, because the import system may be going through the old one.
+    sys.meta_path = [each for each in sys.meta_path if not isinstance(each, _ImportWatcher)]
+
+
 class TorchBinding(Bindable):
     def __init__(self) -> None:
         self._pending_caps: dict[int, int | None] = {}  # by ordinal; None lifts a cap
@@ -27,26 +45,27 @@ class TorchBinding(Bindable):
         options = cap.env.get(name, "")
         if _FRACTION in options:
             return f"your own {name} stands"
-        by_variable = cap.fraction and _installed_version() >= _READS_FRACTION
-        if by_variable:
+        version = _installed_version()
+        if cap.fraction and version >= _READS_FRACTION:
             cap.variables[name] = f"{options},{_FRACTION}:{cap.fraction}".lstrip(",")
-        if self._set_limit(cap.ordinals, cap.size) or by_variable:
-            return None
-        return "import it, then run this line again"
+        elif cap.for_command:
+            return "before 2.10 only the program itself can do that, with `nbgpu.bind(limit=...)`"
+        self._pending_caps.update(dict.fromkeys(cap.ordinals, cap.size))
+        if self.library:
+            self._apply_when_started()
+        elif version and name not in cap.variables:
+            sys.meta_path.insert(0, _ImportWatcher(self._apply_when_started))
+        return None
 
     def lift_cap(self, ordinals: Sequence[int]) -> None:
-        self._set_limit(ordinals, None)
+        _stop_watching()
+        self._pending_caps.clear()
+        if self.library and self.library.cuda.is_initialized():
+            self._pending_caps.update(dict.fromkeys(ordinals))
+            self._apply_when_started()
 
-    def _set_limit(self, ordinals: Sequence[int], size: int | None) -> bool:
-        torch = self.library
-        if torch is None or not torch.version.cuda:
-            return False
-        if not size and not torch.cuda.is_initialized():
-            self._pending_caps.clear()
-        else:
-            self._pending_caps.update(dict.fromkeys(ordinals, size))
-            torch.cuda._lazy_call(self._apply_caps)  # now if started, else when it starts
-        return True
+    def _apply_when_started(self) -> None:
+        self.library.cuda._lazy_call(self._apply_caps)  # at once if it has started
 
     def _apply_caps(self) -> None:
         cuda = self.library.cuda
