@@ -54,6 +54,8 @@ CONVOLUTION = [
         wrong(r"misses .*\[\(0, 2\), \(1, 2\), \(2, 0\), \(2, 1\), \(2, 2\)\]", "< 3", "< 2"),
         wrong("darkest", "fmaxf", "fminf"),
         wrong("no pixel at all", f"best = fmaxf(best, {PIXEL})", f"best += {PIXEL}"),
+        wrong(r"no effect.*\n +for \(int j", "best = fmaxf", "fmaxf"),
+        wrong(r"not end.*\n +for \(int j", "j++", "i++"),
         wrong("forgets", f"fmaxf(best, {PIXEL})", PIXEL),
         wrong("writes outside y", "if (index >= (height - 2) * (width - 2)) return;", ""),
         wrong("never written", "y[index]", "y[threadIdx.x]"),
@@ -101,9 +103,10 @@ SAMPLING = [
             )
         ),
         right(JUMP, "kernels.Generator(np.random.default_rng([seed, worker]).integers(1, 1e9, 6))"),
-        wrong(r"seeds \[7, 700, 70000, ", JUMP, "kernels.Generator(seed * 100**worker)"),
-        wrong(r"seeds \[7, 1007, ", JUMP, "kernels.Generator(seed + 1000 * worker)"),
-        wrong("should use one", JUMP, "kernels.Generator(seed + worker).jumped()"),
+        right(JUMP, "kernels.Generator(1000 * seed + worker)"),
+        wrong("Worker 1 .* 7 .* worker 0 .* 8", JUMP, "kernels.Generator(seed + worker).jumped()"),
+        wrong("very numbers", JUMP, "kernels.Generator(seed * (worker + 1))"),
+        wrong("very numbers", JUMP, "kernels.Generator().jumped(seed + worker)"),
         wrong("follow|twice worker 1", JUMP, "kernels.Generator([seed] * 5 + [1 + 999 * worker])"),
         wrong("share 100%", workers("return [kernels.Generator(seed)] * count")),
         wrong("share", JUMP, "kernels.Generator(seed, substreams=100 + worker)"),
@@ -140,8 +143,10 @@ SAMPLING = [
         ),
         wrong("Turn the question round", LIT, "all_lit[digits[:, 8] == 1].mean()"),
         wrong("any stroke", "strokes.all", "strokes.any"),
-        wrong("another digit. Take column 8", ", 8]", ", 7]"),
-        wrong("all ten columns", ", 8]", "]"),
+        wrong("another digit. Take column 8", ", 8]", ", 9]"),
+        wrong("all ten columns.*one-hot", ", 8]", "]"),
+        wrong("the number 8.*one-hot", LIT, "(digits[all_lit] == 8).mean()"),
+        wrong("raises ValueError.*one-hot", LIT, "((digits == 8) & all_lit).mean()"),
         wrong("a count", ".mean()", ".sum()"),
         wrong("in percent", LIT, f"100 * {LIT}"),
         wrong("chance that all strokes are lit", LIT, "all_lit.mean()"),
@@ -155,6 +160,7 @@ WAIT, START, CALL = "nbgpu.synchronize()", "start = perf_counter()", "function()
 STOP = "return perf_counter() - start"
 WITH_TIMER = "with nbgpu.timer() as t: function()", "return t.total"
 ONCE = f"def once(): {WAIT}; {START}; {CALL}; {WAIT}; {STOP}"
+PREEMPTED = "__import__('threading').Event().wait(0.3)"
 log = defines("train_and_log()")
 READ = "[loss.item() for loss in losses]"
 BATCHED = "kernels.conv2d(pictures, weights)"
@@ -175,6 +181,17 @@ TIMING = [
         wrong("Return the seconds", STOP, "return 1e3 * (perf_counter() - start)"),
         wrong("no longer than the device", WAIT, "sleep(0.2)"),
         wrong("returns NoneType", "return", "seconds ="),
+        right(timer("import time", "t = time.time()", CALL, WAIT, "return time.time() - t")),
+        right(
+            "from time import monotonic as now\n"
+            + timer("t = now()", CALL, WAIT, "return now() - t")
+        ),
+        wrong(
+            "cannot follow that clock", timer("t = os.times()[4]", CALL, "return os.times()[4] - t")
+        ),
+        # A busy machine takes the core away at the worst moment.
+        right(WAIT, f"{WAIT}; {PREEMPTED}"),
+        wrong("after the call", WAIT, PREEMPTED),
     ],
     [
         right(timer(*WITH_TIMER)),
@@ -183,6 +200,7 @@ TIMING = [
         wrong("Keep the wait after", timer(WAIT, START, CALL, STOP)),
     ],
     [
+        right(timer("return nbgpu.benchmark(function).total")),
         right(timer(ONCE, "return np.median([once() for _ in range(3)])")),
         right(timer(ONCE, "return np.mean([once() for _ in range(4)][1:])")),
         wrong(
@@ -455,6 +473,7 @@ KERNEL_BUGS = [
         wrong("between the write", BARRIER, "", LEFT, f"{LEFT} __syncthreads();"),
         wrong("between the write", "__syncthreads", "__syncwarp"),
         wrong("outside the `if`", BARRIER, "", LEFT, f"{{ __syncthreads(); {LEFT} }}"),
+        wrong(r"no effect.*\n +__syncthreads;", "__syncthreads()", "__syncthreads"),
         wrong("no left neighbour", "if (t > 0) ", ""),
     ],
     [
@@ -486,6 +505,10 @@ KERNEL_BUGS = [
             "int distance = 16; distance > 0; distance /= 2",
             "int distance = 1; distance < 32; distance *= 2",
         ),
+        right("__shfl_down_sync", "__shfl_up_sync", "lane == 0", "lane == 31"),
+        wrong("Shuffle down, from later lanes", "__shfl_down_sync", "__shfl_up_sync"),
+        wrong(r"not end.*\n +for \(int distance", "distance > 0", "distance >= 0"),
+        wrong("0xfffffff names 28 lanes", "0xffffffff", "0xfffffff"),
         wrong("All 32 lanes", SHUFFLE, f"if (lane < distance) {SHUFFLE}"),
         wrong("Lane 0 of each warp", "lane == 0", "threadIdx.x == 0"),
         wrong(r"are\n1 0 1 0 .*down to a distance of 1", "distance > 0", "distance > 1"),

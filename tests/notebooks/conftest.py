@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+UNITS = {"ns": 1e-9, "μs": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +18,7 @@ class Cell:
     tags: list
     folded: bool
     heading: str  # the last one at or above this cell
+    stored: str  # the text of its committed outputs
 
     @property
     def listings(self):
@@ -32,7 +34,10 @@ class Notebook:
             prose = "" if is_code else re.sub(r"```.*?```", "", source, flags=re.S)
             heading = [heading, *re.findall(r"^#+ (.*)", prose, re.M)][-1]
             tags, folded = cell["metadata"].get("tags", []), "jupyter" in cell["metadata"]
-            self.cells.append(Cell(source, is_code, tags, folded, heading))
+            outputs = cell.get("outputs", [])
+            texts = (each.get("text") or each.get("data", {}).get("text/plain") for each in outputs)
+            stored = "\n".join(map("".join, filter(None, texts)))
+            self.cells.append(Cell(source, is_code, tags, folded, heading, stored))
         self.code = [cell for cell in self.cells if cell.is_code]
 
     def tagged(self, tag):
@@ -46,6 +51,11 @@ class Notebook:
     def run(self, kernel, cells=None):
         """Return each cell's reply, whether or not it failed."""
         return {cell: kernel.finish(kernel.start(cell.source)) for cell in cells or self.code}
+
+
+def seconds(text, before="", after=""):
+    number, unit = re.search(rf"{before}([\d.]+) ({'|'.join(UNITS)})\b{after}", text).groups()
+    return float(number) * UNITS[unit]
 
 
 @pytest.fixture(scope="session")

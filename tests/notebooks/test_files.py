@@ -44,7 +44,7 @@ def test_only_public_names_are_used(notebooks, name):
 
 def global_names(cell):
     """Return the names that a cell defines, and those that it needs."""
-    body = re.sub(r"\A%%.*", "", cell.source)
+    body = re.sub(r"\A%%(writefile(?s:.*)|.*)", "", cell.source)  # a file has names of its own
     top = symtable.symtable(TransformerManager().transform_cell(body), "cell", "exec")
     defined = {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}
     needed, tables = set(), [top]
@@ -94,7 +94,10 @@ def regenerate(environment):
 @pytest.mark.needs("nbclient", "ziglang")
 def test_one_command_regenerates_the_outputs(notebooks, regenerate, tmp_path):
     stale = tmp_path / "tour.ipynb"
-    stale.write_bytes(notebooks["tour"].path.read_bytes().replace(b"come from: ", b"came from: "))
+    cells = notebooks["tour"].json["cells"]
+    panel = next(index for index, cell in enumerate(cells) if cell["source"] == ["%gpumem"])
+    start = json.dumps(notebooks["tour"].json | {"cells": cells[: panel + 1]})
+    stale.write_text(start.replace("come from: CPU", "came from: CPU"))
     done = regenerate(stale)
     assert done.returncode == 0, done.stderr
     assert_ready_to_read(stale)

@@ -1,4 +1,8 @@
-"""Each notebook runs once on the CPU device. Then: does it show what its text says?"""
+"""Each notebook runs once on the CPU device. Then: does it show what its text says?
+
+Only what no load can change is asked here: values, counts, bytes, and times that have a floor.
+The claims about speed are in test_stored_outputs.py.
+"""
 
 import os
 import re
@@ -9,13 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 from notebooks.answers import ANSWERS, CORRECT
+from notebooks.conftest import seconds
 
 import harness
 
 pytestmark = pytest.mark.needs("scipy", "ziglang")
-
-TRIES = 4  # a loaded machine can spoil a timing, but not every time
-UNITS = {"ns": 1e-9, "μs": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1}
 
 
 class Lesson:
@@ -32,15 +34,6 @@ class Lesson:
 
     def texts(self, heading):
         return [self.replies[cell].text for cell in self.notebook.section(heading)]
-
-    def shows(self, heading, holds):
-        """Check a claim about a section's outputs, running the section again if need be."""
-        texts = self.texts(heading)
-        for _ in range(TRIES):
-            if holds(*texts):
-                return
-            texts = [self.kernel.run(cell.source).text for cell in self.notebook.section(heading)]
-        assert holds(*texts), "\n".join(texts)
 
 
 @pytest.fixture(scope="module")
@@ -60,19 +53,6 @@ def lesson(notebooks, tmp_path_factory):
             return lessons[name]
 
         yield get
-
-
-def seconds(text, before="", after=""):
-    number, unit = re.search(rf"{before}([\d.]+) ({'|'.join(UNITS)})\b{after}", text).groups()
-    return float(number) * UNITS[unit]
-
-
-def number(text, after):
-    return float(re.search(rf"([\d,.]+) {after}", text)[1].replace(",", ""))
-
-
-def row(text, name):
-    return seconds(text, rf"(?m)^{name} +")
 
 
 def test_run_all_fails_only_where_it_means_to(lesson, name):
@@ -95,17 +75,12 @@ def test_no_starter_passes(lesson, name):
         assert done.replies[check].stdout.startswith("✗ Not yet. "), check.heading
 
 
-def test_the_tour_catches_time_out(lesson):
-    def holds(_, naive, proper, *rest):
-        return seconds(proper, after=" total") >= 0.2 > 10 * seconds(naive, "Wall time: ")
-
-    lesson("tour").shows("time the work", holds)
+def test_the_tour_waits_for_the_device(lesson):
+    assert seconds(lesson("tour").texts("time the work")[2], after=" total") >= 0.2
 
 
-def test_the_tour_finds_the_line_that_starves_the_device_and_the_one_at_the_peak(lesson):
-    done = lesson("tour")
-    done.shows("time the work", lambda *texts: re.search("waited for .*sleep", "".join(texts)))
-    assert re.search(r"\+8.0 MiB +264 MiB +kept = ", done.texts("watch the memory")[-1])
+def test_the_tour_finds_the_line_at_the_peak(lesson):
+    assert re.search(r"\+8.0 MiB +264 MiB +kept = ", lesson("tour").texts("watch the memory")[-1])
 
 
 def test_winograds_four_products_give_both_outputs(lesson):
@@ -114,16 +89,15 @@ def test_winograds_four_products_give_both_outputs(lesson):
     assert plainly == winograd
 
 
-def test_winograd_pays_in_wide_layers_and_rounds_more(lesson):
-    done, gains = lesson("convolution"), "np.divide(rates['winograd'], rates['tiled']).tolist()"
-    errors = dict(re.findall(r"(\w+) +largest error (\S+)", done.texts("Race")[1]))
-    assert float(errors["winograd"]) > float(errors["tiled"])
-    done.shows("Race", lambda *_: done.value(gains)[-1] > done.value(gains)[2])
+def test_every_method_is_right_and_winograd_rounds_more(lesson):
+    text = lesson("convolution").texts("Race")[1]
+    errors = dict(re.findall(r"(\w+) +right: largest error (\S+)", text))
+    assert list(errors) == lesson("convolution").value("methods")
+    assert 1e-4 > float(errors["winograd"]) > float(errors["tiled"])
 
 
-def test_convolution_methods_differ_in_speed_and_memory(lesson):
+def test_convolution_methods_differ_in_memory(lesson):
     value = lesson("convolution").value
-    assert value("float(rates['tiled'][-1] / rates['direct'][-1])") > 5
     assert value("float(peaks['gemm'][-1] / peaks['tiled'][-1])") > 20
     assert value("bool((peaks['gemm'] >= matrix).all())")
 
@@ -132,12 +106,14 @@ def test_the_filter_is_learned_back(lesson):
     assert lesson("convolution").value("float(abs(guess - secret).max())") < 0.01
 
 
-def test_neighbouring_seeds_are_related_and_jumped_streams_are_not(lesson):
-    kernel = lesson("sampling").kernel
-    kernel.run("one, two = (kernels.Generator(seed).uniform(2000).get() for seed in (1, 2))")
-    kernel.run("jumped = kernels.Generator(1).jumped().uniform(2000).get()")
-    assert kernel.value("float(np.median(abs(2 * one % 1 - two)))") < 1e-3
-    assert kernel.value("float(np.median(abs(2 * one % 1 - jumped)))") > 0.2
+def test_raw_states_are_related_and_seeds_and_jumped_streams_are_not(lesson):
+    gaps = "[float(np.median(abs(2 * a % 1 - b))) for a, b in drawn.values()]"
+    _, states, seeds, jumped = lesson("sampling").value(gaps)
+    assert states < 1e-3 < 0.2 < min(seeds, jumped)
+
+
+def test_the_dreamt_pixels_have_their_exact_chances(lesson):
+    assert "Chance explains that." in lesson("sampling").texts("Ancestral")[-1]
 
 
 def test_histograms_stay_in_their_band(lesson):
@@ -151,77 +127,14 @@ def test_a_half_precision_sum_stalls_unless_rounded_stochastically(lesson):
     assert value("float(stochastic[-1].astype(float).mean())") == pytest.approx(500, abs=5)
 
 
-def test_sampling_breaks_even(lesson):
-    done = lesson("sampling")
-    ratios = "(results['normal']['device'] / results['normal']['NumPy']).tolist()"
-    done.shows("faster than", lambda *_: done.value(ratios)[0] < 0.3 < 1 < max(done.value(ratios)))
+def test_lines_charges_the_work_to_the_line_that_queued_it(lesson):
+    *_, lines, _ = lesson("timing-pitfalls").texts("innocent")
+    assert seconds(lines, after=" +kernels.spin") >= 0.3
 
 
-def test_the_impossible_speed_up(lesson):
-    def holds(naive, proper, _):
-        return seconds(proper, after=" total") > 10 * seconds(naive, "kernel ")
-
-    lesson("timing-pitfalls").shows("impossible", holds)
-
-
-def test_the_innocent_cell(lesson):
-    def holds(guilty, innocent, proper, lines):
-        charged = seconds(innocent, "Wall time: ")
-        others = seconds(guilty, "Wall time: "), seconds(proper, after=" total")
-        return charged > 20 * max(others) and "[backlog]" in proper and "pays for line 2" in lines
-
-    lesson("timing-pitfalls").shows("innocent", holds)
-
-
-def test_the_first_call(lesson):
-    def holds(naive, proper, _):
-        return seconds(naive, after=" total") > 20 * seconds(proper, after=" a loop")
-
-    lesson("timing-pitfalls").shows("first call", holds)
-
-
-def test_hidden_synchronization(lesson):
-    def holds(naive, proper, _, in_turns, overlapped):
-        stall = re.search(r"stall: .*\n.* 10 .*contains_nan", in_turns)
-        verdicts = "host-bound" in in_turns and "device-bound" in overlapped
-        if not (stall and verdicts) or "stall" in overlapped:
-            return False
-        # Losing all overlap can only double a loop, so the wide ratio is in the check's cost.
-        checked, unchecked = row(proper, "checked"), row(proper, "unchecked")
-        return checked > 1.5 * unchecked and checked - unchecked > 5 * seconds(naive)
-
-    lesson("timing-pitfalls").shows("Hidden", holds)
-
-
-def test_many_tiny_launches(lesson):
-    lesson("timing-pitfalls").shows("tiny", lambda _, t: row(t, "rows") > 20 * row(t, "whole"))
-
-
-def test_each_step_towards_a_fair_comparison_costs_speed_up(lesson):
-    done, medians = lesson("timing-pitfalls"), "np.median(list(speedups.values()), 1).tolist()"
-
-    def holds(*_):
-        published, same_dtype, with_copies, small = done.value(medians)
-        return published > 1.3 * same_dtype > 1.3**2 * with_copies > 10 * small and small < 0.5
-
-    done.shows("fair", holds)
-
-
-def test_neighbours(lesson):
-    done = lesson("timing-pitfalls")
-
-    def holds(*_):
-        alone, crowded, again = done.value("[timing.total for timing in runs.values()]")
-        return crowded > 1.5 * min(alone, again)  # 4 when quiet: other load dilutes the neighbours
-
-    done.shows("neighbours", holds)
-
-
-def test_the_flawed_benchmark(lesson):
-    def holds(naive, proper):
-        return number(naive, "times") > 3 and "within the noise" in proper
-
-    lesson("timing-pitfalls").shows("flawed", holds)
+def test_the_check_for_nan_makes_the_host_and_the_device_take_turns(lesson):
+    _, compared, *_ = lesson("timing-pitfalls").texts("Hidden")
+    assert seconds(compared, r"(?m)^checked +") >= 10 * (0.02 + 0.02)
 
 
 def test_gpu_cells_say_that_they_are_skipped(lesson):
@@ -252,17 +165,8 @@ def test_chunks_lower_the_peak(lesson):
     assert peaks[0] > 5 * peaks[-1]
 
 
-def test_a_neighbours_pool_is_out_of_reach(lesson):
-    def holds(text):
-        taken = int(re.search(r"after we free ours +([+-]\d+)", text)[1])
-        return "0 MiB in use, 384 MiB cached" in text and taken > 384 / 2
-
-    lesson("memory-pitfalls").shows("Sharing", holds)
-
-
-def test_the_batch_starves_the_model(lesson):
-    culprit = r"most time in .*slow_batch.*list\(TEXT\)"
-    lesson("training-step").shows("starved", lambda text: re.search(culprit, text))
+def test_a_neighbour_with_no_arrays_keeps_its_pool(lesson):
+    assert "0 MiB in use, 384 MiB cached" in lesson("memory-pitfalls").texts("Sharing")[0]
 
 
 def test_validation_losses_hold_more_than_all_the_rest(lesson):
@@ -281,14 +185,6 @@ def test_mixed_precision_saves_less_than_half(lesson):
     (text,) = lesson("training-step").texts("Mixed")
     full, mixed = map(float, re.findall(r"peak \+([\d.]+)", text))
     assert 0.5 < mixed / full < 0.8
-
-
-def test_the_repaired_loop_is_faster_and_smaller(lesson):
-    def holds(text):
-        before, after = map(float, re.findall(r"peak \+(\d+)", text))
-        return before > 5 * after and row(text, "before") > 2 * row(text, "after")
-
-    lesson("training-step").shows("Before and after", holds)
 
 
 @pytest.mark.parametrize(
@@ -316,11 +212,8 @@ def test_each_answer_gets_its_verdict_and_the_solution_still_passes(lesson, titl
     done, answers = lesson(title), ANSWERS[title][exercise - 1]
     solution, check = (done.notebook.tagged(tag)[exercise - 1] for tag in ("solution", "check"))
     (solution,) = solution.listings
-    tries = []
-    for answer in answers:
-        tries.append((answer.code(solution), answer.verdict))
-        if title != "timing-pitfalls" or answer is answers[-1]:  # its checks take seconds
-            tries.append((solution, CORRECT))
+    # The solution comes once, last, and so meets what all the answers have left behind.
+    tries = [*((answer.code(solution), answer.verdict) for answer in answers), (solution, CORRECT)]
     misjudged = []
     for code, verdict in tries:
         done.kernel.run(code)
