@@ -171,10 +171,11 @@ def _stalls(idle: Idleness) -> Iterator[Cause]:
         chosen = np.array([wait for wait, _, _ in found])
         waited = events.cover(chosen)
         # What the call itself takes goes with it: giving memory back, or the slow copy.
-        own = {"empty-cache": waited - idle.busy, "uploads": events.cover(pageable)}.get(
-            id, Cover()
-        )
-        overlap = min(((waited & idle.busy) - own).total / count, idle.steady)
+        own = {
+            "empty-cache": waited - idle.busy - idle.set_up,
+            "uploads": events.cover(pageable),
+        }.get(id, Cover())
+        overlap = min(((waited & idle.busy) - own).total / count, max(idle.steady - idle.held, 0))
         by_line: Counter[Line] = Counter()
         for wait, line, _ in found:
             by_line[line] += events.length[wait]
@@ -197,6 +198,9 @@ def launching(idle: Idleness, named: float) -> Cause:
     each = len(kernels) / unit.counts[0]
     compiling = idle.where(lambda place: place.activity == COMPILING or place.phase == DATA)
     unnamed = idle.steady - idle.held - idle.one_off - max(named, idle.by_cause()[compiling].sum())
+    gaps = unit.detail - idle.busy
+    long = np.sum(lengths := gaps.ends - gaps.starts, where=lengths > TIME_SLICE_S) / unit.counts[0]
+    unnamed = min(unnamed, gaps.total / unit.counts[0] - float(long))
     many = each * unit.counts[2] >= FEWEST_LAUNCHES and not (recording.waited & unit.detail).total
     small = many and np.median(kernels) < SMALL_KERNEL_S and unnamed < DISPATCH_GAP_S * each
     compiled = any(place.activity == landmarks.COMPILED for place in recording.places)

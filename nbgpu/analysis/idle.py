@@ -20,7 +20,10 @@ LAUNCH_LATENCY_S = 100e-6  # queued work that has not started by then is being h
 LAUNCHING_S = 50e-6  # of the host's time on either side of a launch belongs to it
 LAUNCHING_SHARE = 0.1  # of a line's time, for it to count as one that launches work
 DISPATCH_GAP_S = 1e-3  # Python and a framework need less than this from one launch to the next
+SET_UP_S = 0.2  # a call that takes this long with the device idle is starting CUDA or a library
 SEEN_SHARE = 0.3  # of a pause's usual time, for the detailed steps to tell how much of it is hidden
+
+_SET_UP_CALL = r"(cuda|cu|hip)(Malloc|Free|HostAlloc|DeviceGet|Module|Library|StreamCreate)\w*"
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,10 @@ class Idleness:
         idle, lost = detail - self.busy, events.cover(events.of(LOST))
         self.lost = (idle & lost).total / count
         idle -= lost
-        self.one_off = (idle & events.cover(events.of(ONE_OFF))).total / count
-        idle -= events.cover(events.of(ONE_OFF))
+        starting = events.matching(events.name, _SET_UP_CALL) & (events.length > SET_UP_S)
+        self.set_up = idle & events.cover(events.of(ONE_OFF) | starting)
+        self.one_off = self.set_up.total / count
+        idle -= self.set_up
         work = events.on_device
         blocked = Cover(events.asked[work] + LAUNCH_LATENCY_S, events.end[work])
         blocked |= events.cover(events.of(WAIT))

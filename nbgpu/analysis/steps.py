@@ -134,7 +134,7 @@ def unit_of(recording: Recording) -> Unit:
     if detail.sum() > 1 and detail[detailed.start]:
         detail[detailed.start] = False  # it began with an idle device, and a new profiler
     covers = [Cover(starts[each], ends[each]) for each in (detail, steady, later)]
-    busy = _busy(recording, covers[0]) / max(1, detail.sum())
+    busy = _busy(recording, covers[0]) / max(1, int(detail.sum()))
     reference = times[steady & plain if (steady & plain).sum() >= 2 else steady]
     # A host that runs ahead ends its steps sooner than the device does.
     length = max(float(reference.mean()), busy)

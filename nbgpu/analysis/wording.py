@@ -40,7 +40,7 @@ _NO_VERDICT = {
     "short": "The run is too short for a verdict: trace several steps.",
     "lost": "There is no verdict, as the profiler lost the kernels of {}.",
     "compiling": f"Compiling took {{}}, {_AGAIN}",
-    "loading": f"Loading kernels at their first use took {{}}, {_AGAIN}",
+    "loading": f"Starting CUDA and loading kernels took {{}}, {_AGAIN}",
     "started": f"This includes starting it, {_AGAIN}",
     "held": "For {} it stood idle although work was queued, or the host was waiting for it.",
     "overlap": "There is no verdict, as without the waits its work may hide most of the host's.",

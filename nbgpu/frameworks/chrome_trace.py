@@ -52,10 +52,11 @@ _BLOCKING_CALL = re.compile(
 _BLOCKING_COPY = re.compile(r"Memcpy DtoH .*Pageable.*")  # even the "Async" call waits for these
 _LAUNCH = re.compile(r"(cuda|cu|hip)\w*Launch(Cooperative)?Kernel\w*")
 _CAPTURE = re.compile(r"(cuda|cu|hip)StreamBeginCapture\w*")
+_RANGE = re.compile(r"(ProfilerStep#|Optimizer\.\w+#|enumerate\(DataLoader\)#).*")
 _OPERATOR = re.compile(r"\w+::\w+")  # as aten::mm, and not a region such as CompiledFunction
 BACKWARD_NODE = re.compile(r"autograd::engine::evaluate_function: .*")
 _DTYPES = {"float": "float32", "double": "float64", "c10::Half": "float16", "long int": "int64"}
-_MOST_INPUTS = 3
+_MOST_INPUTS, _NEXT_CALL_S = 3, 1e-3
 
 Indices = NDArray[np.intp]
 
@@ -178,6 +179,7 @@ class _Joiner:
         self.kind, self.name, self.row, self.operator, self.inputs = labels.reshape(-1, 5).T
         self.start, self.end, self.queued, self.origin = times.reshape(-1, 4).T
         self.correlation, self.sequence = np.asarray(reader.links).reshape(-1, 2).T
+        self.kind[self._named(_RANGE)] = KINDS.index(RANGE)  # which old files call operators
         self.on_host = np.flatnonzero(self.kind == KINDS.index(HOST))
         self.work = np.flatnonzero(self.kind <= KINDS.index(FILL))
         self.is_operator = self._named(_OPERATOR)
@@ -229,13 +231,16 @@ class _Joiner:
     def _mark_waits(self, waits: NDArray[np.bool_]) -> None:
         """`.item()` and `.cpu()` are a copy and a wait in several operators. Each is one stall."""
         parent, name = self.parent, self.name
-        previous, item = -1, self._capture.texts.get("aten::item")
+        previous, (item, free) = -1, map(self._capture.texts.get, ("aten::item", "cudaFree"))
         for index in sorted(np.flatnonzero(waits), key=lambda i: (self.row[i], self.start[i])):
             outer = index
             while parent[outer] >= 0 and self.is_operator[parent[outer]] and name[outer] != item:
                 outer = parent[outer]
             self.kind[index], self.operator[index] = KINDS.index(WAIT), name[outer]
-            self.queued[index] = self.start[index] if outer != previous else math.nan
+            # So are the many frees of `empty_cache`.
+            again = name[outer] == name[previous] == free
+            again &= self.start[outer] - self.end[previous] < _NEXT_CALL_S
+            self.queued[index] = math.nan if outer == previous or again else self.start[index]
             previous = outer
 
     def _join_backward_to_forward(self) -> None:

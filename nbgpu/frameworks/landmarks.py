@@ -20,9 +20,10 @@ COMPILING, COMPILED, IMPORTING = "compiling", "compiled", "importing"
 MODULE, BATCH, PROFILER = "module", "batch", "profiler"
 
 _ANY = "*"
+_LOADERS, _FETCHING = "torch.utils.data.dataloader", ("__next__", "__iter__", "_shutdown_workers")
 _BY_MARK = {
     MODULE: {"torch.nn.modules.module": "_call_impl"},
-    BATCH: {"torch.utils.data.dataloader": "__next__ __iter__ _shutdown_workers"},
+    BATCH: {_LOADERS: " ".join(_FETCHING)},
     DATA: {"accelerate.data_loader": "__iter__", "lightning.loops.fetchers": "__next__ __iter__"},
     FORWARD: {"lightning.strategies.strategy": "training_step"},
     BACKWARD: {"torch.autograd": "backward grad"},
@@ -81,8 +82,13 @@ class Loader(NamedTuple):
     pinned: bool
 
 
-def loader_of(frame: FrameType) -> tuple[Loader, bool]:
-    """Read a BATCH frame. Also return whether it waits for workers to start or to end."""
+Batch = tuple[Loader, bool]  # and whether it waits for its workers to start or to end
+
+
+def batch_of(frame: FrameType) -> Batch | None:
+    """Read a frame if it is a DataLoader's."""
+    if frame.f_code.co_name not in _FETCHING or frame.f_globals.get("__name__") != _LOADERS:
+        return None
     found = getattr(frame.f_locals.get("self"), "__dict__", {})
     workers, persistent, pinned = (
         found.get(name, found.get(f"_{name}", 0))

@@ -4,23 +4,27 @@ That slows it, so it is on only in a window of detail. It uses `sys.settrace`, w
 each event is passed on to the debugger or coverage tool that had it.
 """
 
+import inspect
 import sys
 import weakref
 from array import array
 from functools import partial
+from threading import get_ident
 from time import perf_counter
 from types import FrameType
 from typing import Any, Protocol
 
 from nbgpu.frameworks import LIBRARIES
-from nbgpu.frameworks.landmarks import BACKWARD, COMPILED, IMPORTING, MODULE, PROFILER
+from nbgpu.frameworks.landmarks import BACKWARD, COMPILED, IMPORTING, MODULE, PROFILER, batch_of
 from nbgpu.record.layers import Layers
+from nbgpu.record.source import SourceFile
 from nbgpu.record.stacks import NOWHERE, UNFOLLOWED, UNKNOWN, Code, Places, Reader, frames
 
 TRIVIAL_S = 2.5e-6  # a quicker line has called no operator and launched nothing
 HOT_LINES = 200  # trivial ones in a row, after which a loop is left alone
 # A profiler does not say how many events it holds. These are rough numbers for each thing seen.
 _PER_MODULE, _PER_LINE, _PER_TRIVIAL_LINE, _PER_ARRAY_CALL, _PER_CALL = 40, 6, 0.25, 0.5, 0.1
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _UNTIMED_S = 0.4e-6  # what Python takes to call back, or to call back and be told no
 # It is native, so that torch.compile finds no frame of ours to compile, and it does nothing.
 _IGNORE: Any = partial(sys.audit, "nbgpu.unfollowed")
@@ -47,13 +51,28 @@ class _Frame:
     def __call__(self, frame: FrameType, event: str, argument: object) -> Any:
         follower = self.follower
         if self.window is follower.window:
-            if event == "line":
-                follower.reach(self, frame)
-            elif event == "return":
+            if event == "line" and not follower.reach(self, frame):
+                return _Return(follower, self.outer)
+            if event == "return":
                 follower.leave(self)
         if self.others and (follower.other or sys.gettrace()):
             self.others = follower.pass_on(self.others, frame, event, argument) or self.others
         return self
+
+
+class _Return:
+    """Stands in a frame that is left alone, and is freed when that returns: following goes on."""
+
+    def __init__(self, follower: "Follower", place: int) -> None:
+        self._follower, self._window, self._place = follower, follower.window, place
+        self._thread = get_ident()
+
+    def __call__(self, *_: object) -> None:
+        pass
+
+    def __del__(self) -> None:
+        if self._window is self._follower.window and self._thread == get_ident():
+            self._follower.resume(self._place)
 
 
 class Follower:
@@ -80,7 +99,7 @@ class Follower:
         self.window, self.other, self.current = object(), sys.gettrace(), NOWHERE
         self.events, self._forward, self.limit = 0, 0, limit
         for each in frames(frame, base):
-            code = self._reader.code(each)
+            code = self._code(each)
             if code.own is not None or code.mark:
                 theirs = each.f_trace.others if isinstance(each.f_trace, _Frame) else each.f_trace
                 each.f_trace = tracer = _Frame(self, code, self._inside(code, each), theirs)
@@ -94,7 +113,8 @@ class Follower:
         if self.window is None:
             return True
         self.window, holder = None, sys.gettrace()
-        kept = holder in (self._tracer, _IGNORE) or self._places[self.current].activity == COMPILED
+        unseen = self._places[self.current].activity in (COMPILED, UNFOLLOWED)
+        kept = holder in (self._tracer, _IGNORE) or unseen
         if kept or not holder:
             sys.settrace(self.other)
         self._stale |= self._ranges
@@ -116,7 +136,7 @@ class Follower:
 
     def count_lines_of(self, frame: FrameType) -> None:
         """Have a library's loop that calls no Python count toward the limit. Any thread may ask."""
-        if frame.f_trace is None and self.window and self.can_pause:
+        if frame.f_trace is None and self.window and not self._places[self.current].activity:
             frame.f_trace = self._on_library_line
 
     def _on_library_line(self, *_: object) -> None:
@@ -127,6 +147,9 @@ class Follower:
         self.events += events
         if self.events > self.limit and self.can_pause:
             self._listener.full()
+
+    def _code(self, frame: FrameType) -> Code:
+        return self._reader.code(frame.f_code, frame.f_globals.get("__name__"))
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         others = self.other and self.pass_on(self.other, frame, event, argument)
@@ -140,7 +163,7 @@ class Follower:
         return self._enter(frame, others)
 
     def _enter(self, frame: FrameType, others: Any) -> Any:
-        now, code = perf_counter(), self._reader.code(frame)
+        now, code = perf_counter(), self._code(frame)
         if code.mark == PROFILER:
             self._profiler_called(frame)
             return others
@@ -175,7 +198,7 @@ class Follower:
     def _inside(self, code: Code, frame: FrameType) -> int:
         if not code.mark:
             return self.current
-        place = self._places[self.current].inside(code.mark, frame)
+        place = self._places[self.current].inside(code.mark, batch_of(frame))
         if code.mark == MODULE and (name := self.layers.name(frame, outermost=not place.layers)):
             place = place._replace(layers=(*place.layers, name))
         return self._places.number(place)
@@ -189,35 +212,40 @@ class Follower:
             self._lines[key] = number
         return number
 
-    def reach(self, tracer: _Frame, frame: FrameType) -> None:
+    def reach(self, tracer: _Frame, frame: FrameType) -> bool:
+        """Return False to leave the rest of this call alone."""
         now, source = perf_counter(), tracer.code.own
-        if source is None or tracer.run < 0:
-            return
+        if source is None:
+            return True
         trivial, place = now - self._since < TRIVIAL_S, self._at_line(tracer, frame)
-        line = source[frame.f_lineno or 0]
         tracer.run = tracer.run + 1 if trivial else 0
         if trivial:
-            tracer.seen.add(line.number)
+            tracer.seen.add(source[frame.f_lineno or 0].number)
         elif tracer.seen:
             tracer.seen.clear()
-        if tracer.run >= HOT_LINES and self._is_all_hot(tracer, frame):
-            # The samples give its lines' times, and its caller gets whatever it launches.
-            tracer.run, frame.f_trace_lines = -1, bool(tracer.others)
-            outside = self._places[tracer.inner]
-            tracer.inner = self._places.number(outside._replace(activity=UNFOLLOWED))
-            self._move(now, tracer.inner)
-        else:
-            if place != self.current:
-                self.arrivals.append(len(self.at))
-            self._move(now, place)
-            self._count(_PER_TRIVIAL_LINE if trivial else _PER_LINE)
+        if tracer.run % HOT_LINES == HOT_LINES - 1 and self._is_all_hot(tracer.seen, source, frame):
+            # The samples give its lines' times. Even to be called back slows Python fivefold.
+            hot = self._places[tracer.inner]._replace(activity=UNFOLLOWED)
+            self._move(now, self._places.number(hot))
+            sys.settrace(None)
+            return False
+        if place != self.current:
+            self.arrivals.append(len(self.at))
+        self._move(now, place)
+        self._count(_PER_TRIVIAL_LINE if trivial else _PER_LINE)
+        return True
 
-    def _is_all_hot(self, tracer: _Frame, frame: FrameType) -> bool:
-        """Return whether the run has been through every loop, or every line if none calls it."""
-        source, tracer.run = tracer.code.own, 0
-        assert source is not None
-        own = {source[number].number for *_, number in frame.f_code.co_lines() if number}
-        return tracer.seen >= (own & source.looped if self._places[tracer.outer].lines else own)
+    def _is_all_hot(self, seen: set[int], source: SourceFile, frame: FrameType) -> bool:
+        """Return whether all that the call has left to do is trivial, or a few operators."""
+        ahead = {source[number].number for *_, number in frame.f_code.co_lines() if number}
+        later = {number for number in ahead & source.calling if number > min(seen)}
+        returns = not frame.f_code.co_flags & _RESUMABLE
+        return returns and not self.other and seen >= later | ahead & source.looped
+
+    def resume(self, place: int) -> None:
+        self._move(perf_counter(), place)
+        if not sys.gettrace():
+            sys.settrace(self._tracer)
 
     def leave(self, tracer: _Frame) -> None:
         if tracer.code.mark in (COMPILED, IMPORTING) and sys.gettrace() in (self.other, _IGNORE):

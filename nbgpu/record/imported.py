@@ -76,7 +76,8 @@ def from_profiler(capture: Capture, name: str) -> Recording:
     # The profiler's own steps are surer, as a model may have several optimizers.
     ends, kind = events.matching(events.name, _PROFILER_STEP) & events.of(RANGE), "manual"
     if ends.sum() < 3:
-        ends, kind = events.matching(events.name, _STEP) & events.of(RANGE), OPTIMIZER
+        ends, kind = events.matching(events.name, _STEP), OPTIMIZER
+        ends &= events.name == events.name[np.argmax(events.end * ends)]
     return Recording(
         span=span,
         places=tuple(places),

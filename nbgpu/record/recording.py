@@ -25,7 +25,7 @@ class Cover:
         order = order[ends[order] > starts[order]]
         starts, reached = starts[order], np.maximum.accumulate(ends[order])
         first = np.ones(len(starts), bool)
-        first[1:] = starts[1:] > reached[:-1] + 1e-9
+        first[1:] = starts[1:] > reached[:-1] + 1e-10
         self.starts: Times = starts[first]
         self.ends: Times = reached[np.roll(first, -1)]
         self.total = float((self.ends - self.starts).sum())

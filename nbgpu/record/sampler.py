@@ -11,7 +11,7 @@ from types import FrameType
 
 from nbgpu import quiet
 from nbgpu.record.follower import Follower
-from nbgpu.record.stacks import NOWHERE, Places, Reader
+from nbgpu.record.stacks import Place, Places, Reader
 
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.002, 0.02
 _PAUSE_PER_COST = 150
@@ -46,10 +46,14 @@ class Sampler:
         # At random, or it could fall into step with the loop.
         return max(pause, SHORTEST_PAUSE_S) * slowing * self._random.uniform(0.5, 1.5)
 
+    def _frame(self) -> FrameType:
+        return sys._current_frames()[self._thread]
+
     def _sample(self) -> None:
-        now, frame, base = perf_counter(), sys._current_frames()[self._thread], self.base
-        self.at.append(self._places.number(self._reader.place(frame, base)) if base else NOWHERE)
+        now, base = perf_counter(), self.base
+        place = self._reader.place(self._frame(), base) if base else Place()
+        self.at.append(self._places.number(place))
         self.times.append(now)
-        if self._events == self._follower.events and self._reader.code(frame).own is None:
-            self._follower.count_lines_of(frame)
+        if self._events == self._follower.events:
+            self._follower.count_lines_of(self._frame())
         self._events = self._follower.events

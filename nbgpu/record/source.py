@@ -62,7 +62,8 @@ class SourceFile(dict[int, Line]):
         self._file, self.text = file, linecache.getlines(file)
         # IPython gives its cells to linecache with no time of change.
         self._in_cell = file.startswith("<") or linecache.cache.get(file, ())[1:2] == (None,)
-        self.looped: set[int] = set()  # the statements that are in a loop of their own function
+        self.looped: set[int] = set()  # the statements in a loop of their own function
+        self.calling: set[int] = set()  # those that call something
         with log.suppressed(f"parsing {file}", SyntaxError, ValueError, RecursionError):
             if parse:
                 self._visit(ast.parse("".join(self.text)), "", in_loop=False)
@@ -78,12 +79,15 @@ class SourceFile(dict[int, Line]):
             cases = [case.pattern for case in vars(node).get("cases", ())]
             if body := getattr(node, "body", None) or cases:
                 last = max(node.lineno, _first_line(body[0]) - 1)
-            parts = (part.strip() for part in self.text[first - 1 : last])
-            source = " ".join(part for part in parts if part and not part.startswith("#"))
+            texts = (text.strip() for text in self.text[first - 1 : last])
+            source = " ".join(part for part in texts if part and not part.startswith("#"))
             line = Line(self._file, first, _as_typed(node) or source, function, self._in_cell)
             self.update(dict.fromkeys(range(first, last + 1), line))
+            parts = (each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.stmt))
             if in_loop:
                 self.looped.add(first)
+            if any(isinstance(n, ast.Call) for part in parts for n in ast.walk(part)):
+                self.calling.add(first)
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             function, in_loop = node.name, False
         for child in ast.iter_child_nodes(node):

@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from nbgpu.frameworks import LIBRARIES, landmarks
-from nbgpu.frameworks.landmarks import BACKWARD, DATA, FORWARD, OTHER, PHASES, Loader
+from nbgpu.frameworks.landmarks import BACKWARD, DATA, FORWARD, OTHER, PHASES, Batch, Loader
 from nbgpu.record.source import Line, SourceFile
 
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
@@ -21,7 +21,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 _PLUMBING = {"nbgpu", "numpy", *LIBRARIES, *sys.stdlib_module_names}
 _MOST_LINES = 32  # in a place; only recursion goes deeper
 NOWHERE, UNKNOWN = 0, -1  # as numbers of places: outside the user's code, and not followed
-UNFOLLOWED = "unfollowed"  # the activity in a hot loop that the follower has left alone
+UNFOLLOWED = "unfollowed"  # the activity in a hot loop that the follower leaves alone
 
 
 class Place(NamedTuple):
@@ -48,12 +48,12 @@ class Place(NamedTuple):
         callers = tuple(each for each in self.lines[:_MOST_LINES] if each is not line)
         return Place((*callers, line), None, *self[2:])
 
-    def inside(self, mark: str, frame: FrameType) -> "Place":
+    def inside(self, mark: str, batch: Batch | None = None) -> "Place":
         """Return the place inside a landmark that this one has called."""
         if mark == landmarks.BATCH:
-            loader, restarting = landmarks.loader_of(frame)
+            loader, restarting = batch or (None, False)
             activity = self.activity or (landmarks.WORKERS if restarting else "")
-            return self.inside(DATA, frame)._replace(loader=loader, activity=activity)
+            return self.inside(DATA)._replace(loader=loader, activity=activity)
         mark = FORWARD if mark == landmarks.MODULE else mark
         if mark in PHASES:
             # A loader's transforms and a checkpoint's second pass call modules too.
@@ -124,10 +124,9 @@ class Reader:
             self._files[file] = SourceFile(file, parse=parse)
         return self._files[file]
 
-    def code(self, frame: FrameType) -> Code:
-        code = frame.f_code
+    def code(self, code: CodeType, module: object) -> Code:
         if (known := self.codes.get(id(code))) is None:
-            file, module = code.co_filename, str(frame.f_globals.get("__name__"))
+            file, module = code.co_filename, str(module)
             own = self._source(file, parse=True) if self._is_own(file, module) else None
             if own is not None and not own.text and file not in self.follow:
                 own = None  # generated code, such as a dataclass's __init__
@@ -137,16 +136,22 @@ class Reader:
 
     def place(self, frame: FrameType | None, base: FrameType | None = None) -> Place:
         """Read a stack, which may be another thread's, as from `sys._current_frames`."""
+        # Quickly, as a frame that is held keeps its arrays alive after its function has returned.
+        stack = [
+            (each.f_code, each.f_globals.get("__name__"), each.f_lineno, landmarks.batch_of(each))
+            for each in frames(frame, base)
+        ]
+        del frame
         place, library = Place(), None
-        for each in frames(frame, base):
-            _, package, own, mark = self.codes.get(id(each.f_code)) or self.code(each)
+        for code, module, number, batch in stack:
+            _, package, own, mark = self.codes.get(id(code)) or self.code(code, module)
             if mark:
-                place = place.inside(mark, each)
+                place = place.inside(mark, batch)
             if own is not None:
-                place, library = place.at(own[each.f_lineno or 0]), None
-            elif package not in _PLUMBING and place.lines:
-                library = each
-        if library is None or library.f_code.co_filename.startswith("<"):
+                place, library = place.at(own[number or 0]), None
+            elif package not in _PLUMBING and place.lines and code.co_filename[0] != "<":
+                library = code, number or 0
+        if library is None:
             return place
-        line = self._source(library.f_code.co_filename, parse=False)[library.f_lineno or 0]
-        return place._replace(library=line._replace(function=library.f_code.co_name))
+        line = self._source(library[0].co_filename, parse=False)[library[1]]
+        return place._replace(library=line._replace(function=library[0].co_name))
