@@ -201,7 +201,6 @@ REFUSED = {
     "sizes of a launch": ("", "warpSize = 3;"),
     "indices": ("", "++blockIdx.x;"),
     "outside the function": ("", "__constant__ float c[2]; x[0] = c[0];"),
-    "calls these `__popc`": ("", "x[0] = __builtin_popcount(x[0]);"),
     "zero size": ("", "float none[0];"),
     "redefinition of 'float3'": ("struct float3 { float x, y, z; };", ""),
     "too much constant data": ("__constant__ float c[16385];", "x[0] = c[(int)x[0]];"),
@@ -231,7 +230,14 @@ def test_code_that_is_left_out_or_only_looks_refused_compiles(cpu):
     __host__ void f() { __shared__ int s = 0; }
     #endif
     struct Place { uint3 threadIdx; };
-    __global__ void k(float* x) { Place p; p.threadIdx.x = 2; *x = p.threadIdx.x; }"""
+    template <bool> struct Word { int bits; };
+    __global__ void k(float* x) {
+      __device__ __shared__ Word<1 == 1> word;
+      const unsigned warpSize = 2;
+      Place p;
+      p.threadIdx.x = warpSize;
+      *x = p.threadIdx.x;
+    }"""
     x = kernels.zeros(1)
     Kernel(source, "k")(1, 1, (x,))
     assert x.item() == 2

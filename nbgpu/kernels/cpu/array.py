@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -13,6 +13,9 @@ from nbgpu.frameworks.recording import COPY
 from nbgpu.kernels import checks
 from nbgpu.kernels.cpu.pool import Allocation
 from nbgpu.kernels.device import axes_by_stride
+
+if TYPE_CHECKING:
+    from nbgpu.kernels.cpu.device import CpuDevice
 
 
 def _of_view(name: str) -> Any:
@@ -26,7 +29,7 @@ class CpuArray:
     __array_ufunc__ = None  # so that NumPy's operators refuse it, as they refuse CuPy's arrays
 
     def __init__(
-        self, device: Any, allocation: Allocation | None, view: NDArray[Any], address: int
+        self, device: "CpuDevice", allocation: Allocation | None, view: NDArray[Any], address: int
     ) -> None:
         self._device, self._allocation = device, allocation  # None: another library's memory
         self._view, self._address = view, address
@@ -76,7 +79,7 @@ class CpuArray:
         return self.transpose(axes)._copy_as(checks.dtype(dtype)).transpose(np.argsort(axes))
 
     def _copy_as(self, dtype: np.dtype[Any]) -> "CpuArray":
-        result: CpuArray = self._device.empty(self.shape, dtype)
+        result = self._device.empty(self.shape, dtype)
         self._device.copy(result, self)
         return result
 

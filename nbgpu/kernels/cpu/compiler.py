@@ -38,8 +38,8 @@ _CPP = (
     # CUDA's idiom for a broadcast passes a shuffle a variable that only one lane has set.
     *("-Xclang", "-no-enable-noundef-analysis"),
 )
-_TO_IR = ("-S", "-emit-llvm", "-nostdinc", f"-I{HERE / 'include'}")
 _AS_NVRTC = ("-Werror=vla", "-Werror=register", "-Werror=zero-length-array")
+_TO_IR = ("-S", "-emit-llvm", "-nostdinc", f"-I{HERE / 'include'}", *_AS_NVRTC)
 _MAX_CONSTANT = 64 * 1024  # bytes
 _MAX_FRAME = 100_000  # bytes of local variables: most of a stack in runtime/launch.h
 # Linux finds the C library's symbols in the process, which saves zig building stubs for seconds.
@@ -134,9 +134,7 @@ def build_kernel(
 
     def compile_in(text: str, folder: Path) -> None:
         (folder / "unit.cpp").write_text(text, encoding="utf-8", errors="replace")
-        output = _zig_cc(
-            folder, *common, *_CPP, *_TO_IR, *_AS_NVRTC, *flags, "unit.cpp", "-o", "unit.ll"
-        )
+        output = _zig_cc(folder, *common, *_CPP, *_TO_IR, *flags, "unit.cpp", "-o", "unit.ll")
         code = rewrite((folder / "unit.ll").read_text(encoding="utf-8"), output)
         if re.search(r"^define internal .*@nbgpu_run\(", code, re.M):  # threads get small stacks
             code = code.replace('"target-cpu"', f'"warn-stack-size"="{_MAX_FRAME}" "target-cpu"')

@@ -23,20 +23,19 @@ _SWITCHES = {
     "__CUDA_ARCH__ 750": r"(?s)\A(?!.*\basm\b).*__CUDA_ARCH__\s*[<>]",
 }
 _EXTERN_SHARED = re.compile(r"\bextern\b[^;(){}]*?\b__shared__|__shared__\s+extern\b")
-_INDEX = r"(?:(?:thread|block|grid)(?:Idx|Dim)\b(?:\.[xyz])?|warpSize\b)"
-# Mistakes that NVRTC refuses, and that are valid C++ here.
+_INDEX = r"(?:(?:thread|block|grid)(?:Idx|Dim)|warpSize)\b"
+# Mistakes that NVRTC refuses, and that are valid C++ here. In doubt, a source passes.
 _REFUSED = {
-    r"\b__shared__(?:[^;(){}#\n[]|\[[^]]*\])*(?:=|(?<=\])\s*\{)": (
+    r"\b__shared__(?:[^;(){}#<\n[]|\[[^]]*\])*(?:=|(?<=\])\s*\{)": (
         "a __shared__ variable cannot have an initializer. Have a thread write to it"
     ),
-    rf"(?s)\A(?!.*(?:dim3|uint3|int)\W+{_INDEX}).*?(?:(?:\+\+|--){_INDEX}"
-    rf"|(?<![\w.>]){_INDEX}\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--))": (
+    rf"(?s)\A(?!.*[\w,&]\s*\b{_INDEX}(?!\.)).*?(?:(?:\+\+|--){_INDEX}"  # unless it is declared
+    rf"|(?<![\w.>]){_INDEX}(?:\.[xyz])?\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--))": (
         "the indices and sizes of a launch are read-only. To compare, use `==`"
     ),
-    r"\b__global__[^{;]*\{(?:(?!static)[^{}])*?\b__(?:constant|device)__[\w\s]+[\[;=]": (
-        "a __constant__ or __device__ variable belongs outside the function"
+    r"\b__global__[^{;]*\{(?:(?!static|extern)[^{}])*?\b__constant__(?!\s+static)": (
+        "a __constant__ variable belongs outside the function"
     ),
-    r"\b__builtin_(?:popcount|clz|ctz|ffs)": "CUDA calls these `__popc`, `__clz` and `__ffs`",
     r"(?:\A|[;{}])(?![^;{]*__device__)[^;{}]*\b__host__": (
         "a function cannot be for the host alone. Add `__device__`, or leave it out"
     ),

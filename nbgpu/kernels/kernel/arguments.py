@@ -8,14 +8,7 @@ import numpy as np
 
 from nbgpu.errors import UsageError
 from nbgpu.kernels import checks
-from nbgpu.kernels.device import (
-    MAX_SHARED,
-    NULL,
-    Array,
-    Backend,
-    Shape,
-    axes_by_stride,
-)
+from nbgpu.kernels.device import MAX_SHARED, NULL, Array, Backend, Shape, axes_by_stride
 from nbgpu.kernels.errors import gist
 from nbgpu.kernels.plan import MAX_INT, Plan
 from nbgpu.kernels.program.signature import Parameter

@@ -5,7 +5,6 @@ NVRTC cannot run code for the host, so the answer is read from an error that nam
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from nbgpu import log
 from nbgpu.kernels.device import Backend
@@ -15,33 +14,29 @@ from nbgpu.kernels.program.signature import NUMBERS, VECTORS, Parameter
 
 _TYPES = ["void", *NUMBERS, *VECTORS]  # the first stands for every other type
 _TELL = "constexpr __device__ long long"
-# A parameter's answer has the digits: size, two for its type, writable, pointer.
-_QUESTION = "\n".join(
-    [
-        "struct __half; struct __half2;",
-        *(
-            f"{_TELL} nbgpu_type(const volatile {t}*) {{ return {i}; }}"
-            for i, t in enumerate(_TYPES)
-        ),
-        f"""template <class T, int N> {_TELL} nbgpu_type(T (*)[N]) {{ return nbgpu_type((T*)0); }}
-        {_TELL} nbgpu_use(volatile void*) {{ return 11; }}
-        {_TELL} nbgpu_use(const volatile void*) {{ return 1; }}
-        template <class T> {_TELL} nbgpu_code(T* p) {{ return 100 * nbgpu_type(p); }}
-        template <class T> {_TELL} nbgpu_code(T**) {{
-          return nbgpu_code((T*)0) + nbgpu_use((T*)0); }}
-        template <int N> struct nbgpu_bytes {{ char bytes[N]; }};
-        template <long long...> struct nbgpu_answer {{}};
-        template <class... P> __device__
-        nbgpu_answer<10000 * sizeof(P) + nbgpu_code((P*)0)...> nbgpu_ask(void (*)(P...));""",
-    ]
+_NUMBERED = "\n".join(
+    f"{_TELL} nbgpu_type(const volatile {name}*) {{ return {number}; }}"
+    for number, name in enumerate(_TYPES)
 )
+# A parameter's answer has the digits: size, two for its type, writable, pointer.
+_QUESTION = f"""struct __half; struct __half2;
+{_NUMBERED}
+template <class T, int N> {_TELL} nbgpu_type(T (*)[N]) {{ return nbgpu_type((T*)0); }}
+{_TELL} nbgpu_use(volatile void*) {{ return 11; }}
+{_TELL} nbgpu_use(const volatile void*) {{ return 1; }}
+template <class T> {_TELL} nbgpu_code(T* p) {{ return 100 * nbgpu_type(p); }}
+template <class T> {_TELL} nbgpu_code(T**) {{ return nbgpu_code((T*)0) + nbgpu_use((T*)0); }}
+template <int N> struct nbgpu_bytes {{ char bytes[N]; }};
+template <long long...> struct nbgpu_answer {{}};
+template <class... P> __device__
+nbgpu_answer<10000 * sizeof(P) + nbgpu_code((P*)0)...> nbgpu_ask(void (*)(P...));"""
 
 
 def _answered(parameter: Parameter, answer: int) -> Parameter:
     name = _TYPES[answer // 100 % 100]
     writable, pointer = map(bool, divmod(answer % 100, 10))
-    found = {"dtype": NUMBERS.get(name), "vector": VECTORS.get(name), "size": answer // 10000}
-    return replace(parameter, pointer=pointer, writable=writable, **found)
+    dtype, vector = NUMBERS.get(name), VECTORS.get(name)
+    return Parameter(parameter.declaration, pointer, writable, dtype, vector, answer // 10000)
 
 
 def resolve(

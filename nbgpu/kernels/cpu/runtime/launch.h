@@ -32,7 +32,7 @@ struct Block {
   Context scheduler;  // first, so that a thread that starts gets the block as its argument
   const Launch* launch;
   unsigned index[3];
-  Thread *first, *running;
+  Thread* running;
   unsigned* thread_index;  // the kernel's threadIdx
   Count values[WARP];      // of the lanes that have just met
   int votes;               // at the last barrier

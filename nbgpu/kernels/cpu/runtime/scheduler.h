@@ -20,7 +20,7 @@ template <class Observer> struct Scheduler : Block {
     index[0] = number % grid[0], index[1] = number / grid[0] % grid[1];
     index[2] = number / grid[0] / grid[1];
     unsigned unused[3];
-    thread_index = unused, first = threads, size = 0;
+    thread_index = unused, size = 0;
     for (unsigned z = 0; z < shape[2]; z++) {
       for (unsigned y = 0; y < shape[1]; y++) {
         for (unsigned x = 0; x < shape[0]; x++, size++) {
