@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from nbgpu.errors import DeviceError, UsageError
-from nbgpu.frameworks.recording import COPY
+from nbgpu.frameworks.capture import COPY
 from nbgpu.kernels import checks
 from nbgpu.kernels.cpu.pool import Allocation
 from nbgpu.kernels.device import axes_by_stride
