@@ -50,3 +50,18 @@ class UnavailableError(NbgpuError):
 
 class NbgpuWarning(UserWarning):
     """Something worked, but not as well as it should."""
+
+
+def from_signal_handler(error: BaseException) -> bool:
+    """Return whether a signal's handler raised this, which makes it the user's to catch.
+
+    A handler is the one function that is given the very frame which it seems to be called from.
+    """
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        caller, entry = entry.tb_frame, entry.tb_next
+        frame = entry.tb_frame
+        for value in frame.f_locals.values():
+            if any(each is caller for each in (value if type(value) is tuple else [value])):
+                return not str(frame.f_globals.get("__name__")).startswith("nbgpu.")
+    return False

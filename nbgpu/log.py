@@ -3,6 +3,8 @@
 import os
 import sys
 
+from nbgpu.errors import from_signal_handler
+
 if os.environ.get("NBGPU_DEBUG", "0") not in ("", "0"):
     import logging
 
@@ -38,8 +40,8 @@ class suppressed:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
-        if kind is None or not issubclass(kind, self._kinds):
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if not isinstance(error, self._kinds) or from_signal_handler(error):
             return False
         debug("%s failed", self._what, stacklevel=2)
         return True

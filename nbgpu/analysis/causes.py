@@ -138,6 +138,8 @@ def _recurs(idle: Idleness, chosen: Numbers) -> bool:
     """Return whether a pause is the program's. A busy host pauses anywhere, briefly or once."""
     unit, times = idle.unit, _times(idle, chosen)
     ends, cover = idle.recording.step_ends, cover_of(idle.recording, chosen) & unit.detail
+    long = cover.ends - cover.starts > 2 * DISPATCH_GAP_S
+    cover = Cover(cover.starts[long], cover.ends[long])
     seconds, usual = cover.within(ends[:-1], ends[1:]), idle.host_later[chosen].sum()
     regular = (seconds > usual / 4).sum() > unit.counts[0] / 2 and times > unit.counts[2] / 4
     return bool(regular or (times > 1 and usual * unit.counts[2] > times * TIME_SLICE_S))
@@ -149,9 +151,10 @@ def _copy_before(events: Events, waits: Numbers) -> list[str]:
     work = work[np.argsort(events.asked[work], kind="stable")]
     # The CPU device copies right after its wait.
     last = work[np.searchsorted(events.asked[work], events.end[waits] + 5e-6, "right") - 1]
-    recent = events.of(COPY)[last] & (events.asked[last] > events.start[waits] - DISPATCH_GAP_S)
-    explicit = events.matching(events.operator, r"\w+Synchronize")[waits]
-    return [events.texts[name] for name in np.where(recent & ~explicit, events.name[last], 0)]
+    recent = events.asked[last] > events.start[waits] - DISPATCH_GAP_S
+    recent |= events.matching(events.operator, "aten::.*")[waits]  # one operator made both
+    recent &= events.of(COPY)[last] & ~events.matching(events.operator, r"\w+Synchronize")[waits]
+    return [events.texts[name] for name in np.where(recent, events.name[last], 0)]
 
 
 def _stalls(idle: Idleness) -> Iterator[Cause]:

@@ -91,7 +91,7 @@ def analyse(recording: Recording) -> Trace:
         busy=None if recording.blind else work.total,
         verdict=judged.id if judged.id in VERDICTS else None,
         headline=wording.headline(judged, idle, operations, named),
-        findings=tuple(Finding(c.id, *wording.finding(c, unit), c.seconds) for c in found),
+        findings=tuple(Finding(c.id, *wording.finding(c, unit), float(c.seconds)) for c in found),
         steps=unit.steps,
         phases=idle.phases(),
         layers=tables.layers(recording, unit.detail, unit.counts[0]),

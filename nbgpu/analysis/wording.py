@@ -29,6 +29,7 @@ _REMARKS = {
     "debugger": "A debugger started during the run, so later lines were only sampled.",
     "signal": "After an exception from a signal's handler, lines were only sampled.",
     "hot": "A hot loop that touches no device was only sampled, so its hits are too few.",
+    "early": "The run ended before step {}, so there is no detail.",
     "text": "{}",
 }
 _WAITS = (
@@ -188,6 +189,8 @@ def headline(
     recording, unit, steps = idle.recording, idle.unit, _steps(idle.unit)
     waited = bool((recording.waited & unit.detail).total)
     most = "" if named or unit.per_step else _most_time(idle, idle.host)
+    if not recording.windows.total:
+        return f"{steps}No step was recorded in detail.", ""
     if judged.id == "blind":
         unknown = f"The {recording.device}'s work could not be recorded: its busy time is unknown."
         return steps + unknown + most, ""
@@ -232,7 +235,7 @@ def headline(
 
 def remarks(recording: Recording, unit: Unit) -> tuple[str, ...]:
     found = [_REMARKS.get(each.id, "{}").format(each.detail) for each in recording.remarks]
-    if recording.windows.total < 0.99 * recording.span:
+    if 0 < recording.windows.total < 0.99 * recording.span:
         covered = f"{duration(recording.windows.total)} of {duration(recording.span)}"
         if unit.per_step and unit.steps:
             first, last = unit.steps.detailed[0], unit.steps.detailed[-1]

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, TypeVar
 
 from nbgpu import log
+from nbgpu.errors import from_signal_handler
 
 if TYPE_CHECKING:  # a script that binds before it imports a library needs no adapter
     from nbgpu.frameworks.base import Framework
@@ -61,6 +62,8 @@ def loaded(job: type[Job]) -> list[Job]:
 
 
 def record_failure(failed: Framework, error: Exception, failures: dict[str, str] | None) -> None:
+    if from_signal_handler(error):
+        raise error
     log.debug("%s failed, and is left out", failed.name, stacklevel=2)
     if failures is not None:
         failures[failed.name] = f"{type(error).__name__}: {error}"

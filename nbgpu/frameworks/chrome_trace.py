@@ -49,7 +49,8 @@ _BLOCKING_CALL = re.compile(
     r"(cuda|cu|hip)((Device|Stream|Event|Ctx|Thread)Synchronize|Memcpy(DtoH|HtoD|WithStream)?|Free)"
     r"(_\w+)?"
 )
-_BLOCKING_COPY = re.compile(r"Memcpy DtoH .*Pageable.*")  # even the "Async" call waits for these
+# Even the "Async" call waits for a copy to pageable memory, and for a large one from there.
+_PAGEABLE, _DOWNLOAD = re.compile(r"Memcpy .*Pageable.*"), re.compile(r"Memcpy DtoH .*")
 _LAUNCH = re.compile(r"(cuda|cu|hip)\w*Launch(Cooperative)?Kernel\w*")
 _CAPTURE = re.compile(r"(cuda|cu|hip)StreamBeginCapture\w*")
 _RANGE = re.compile(r"(ProfilerStep#|Optimizer\.\w+#|enumerate\(DataLoader\)#).*")
@@ -226,7 +227,8 @@ class _Joiner:
         known = (caller >= 0) & self.is_operator[caller]
         self.operator[work] = np.where(known, self.name[caller], 0)
         self.inputs[work] = np.where(known, self.inputs[caller], 0)
-        return call[self._named(_BLOCKING_COPY)[work]]
+        long = (self.end - start)[call] > _NEXT_CALL_S
+        return call[self._named(_PAGEABLE)[work] & (self._named(_DOWNLOAD)[work] | long)]
 
     def _mark_waits(self, waits: NDArray[np.bool_]) -> None:
         """`.item()` and `.cpu()` are a copy and a wait in several operators. Each is one stall."""

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from nbgpu import frameworks
-from nbgpu.errors import DeviceError, NbgpuWarning
+from nbgpu.errors import DeviceError, NbgpuWarning, from_signal_handler
 from nbgpu.frameworks.timing import Timed, Waiter
 from nbgpu.hardware import contexts, cuda
 from nbgpu.hardware.interruptible import on_helper_thread
@@ -109,6 +109,8 @@ def wait(where: str, skip: Collection[Timed] = (), skip_cuda: bool = False) -> W
     except DeviceError as error:
         raise DeviceError(f"The device failed {where}.\n{error}") from None
     except Exception as error:
+        if from_signal_handler(error):
+            raise
         raise DeviceError(
             f"{name} failed {where}. It reports {type(error).__name__}: {error}\n"
             "If the next cell fails too, restart the kernel."

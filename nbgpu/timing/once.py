@@ -74,6 +74,7 @@ class OneRun:
         timing, evidence, value = self._watch.conclude(span)
         if self._run:
             from nbgpu.analysis.trace import analyse
+            from nbgpu.frameworks.capture import Remark
 
             loads = [gpu.load for gpu in evidence.gpus if gpu.load is not None]
             recorded = replace(
@@ -82,6 +83,8 @@ class OneRun:
                 started=bool(evidence.started),
                 load=max(loads, default=None),
             )
+            if self._run.wanted and not recorded.windows.total:
+                recorded = replace(recorded, remarks=[Remark("early", str(self._run.wanted[0]))])
             timing = replace(timing, trace=analyse(recorded))
         return Measured(timing, evidence, value)
 

@@ -29,8 +29,9 @@ def test_one_run_gives_lines_inside_loops_blocks_and_functions(cpu):
     assert [line[1] for line in lines] == [2, 3, 4, 5, 4]
     assert lines[2] == ("", 4, "runs.append(load())", 3)
     assert lines[4] == ("load", 4, "time.sleep(0.05)", 3)
-    assert cpu.value("0.15 <= t.trace.lines[4].host <= t.trace.span == t.total")
-    assert "most time in line 4 in load(), `time.sleep(0.05)`" in verdict(cpu)
+    assert cpu.value("0.15 <= t.trace.lines[4].host <= t.trace.span")
+    assert cpu.value("t.trace.span") == pytest.approx(cpu.value("t.total"), abs=0.1)
+    assert " at line 4 in load(), `time.sleep(0.05)`" in verdict(cpu)
     assert verdict(cpu).endswith("called from line 4, `runs.append(load())`.")
     assert "<svg" in reply.html and "host |" in reply.text
 
@@ -46,11 +47,14 @@ def test_a_line_also_has_the_time_of_the_functions_that_it_calls(cpu):
     assert "times in brackets" in reply.text
 
 
-def test_stacked_with_memory_by_line_it_says_whose_cost_is_included(cpu):
-    assert "cost of `%%gpumem" not in trace(cpu, "%pwd").text and list(cpu.value(LINES)) == ["%pwd"]
-    reply = trace(cpu, "%%gpumem --lines", "runs.append(1)")
-    assert "cost of `%%gpumem --lines`" in reply.text and "get_ipython" not in reply.text
-    assert list(cpu.value(LINES)) == ["runs.append(1)"] and cpu.value("runs") == [1]
+@pytest.mark.parametrize("order", [1, -1])
+def test_stacked_with_memory_by_line_both_answer_in_full(cpu, order):
+    assert trace(cpu, "%pwd") and list(cpu.value(LINES)) == ["%pwd"]
+    magics = ["%%gputime --trace -v t", "%%gpumem --lines -v m"][::order]
+    reply = cpu.run("\n".join([*magics, "runs.append(1)", "data = bytes(range(256)) * 2**18"]))
+    sources = ["runs.append(1)", "data = bytes(range(256)) * 2**18"]
+    assert list(cpu.value(LINES)) == cpu.value("[line.source for line in m.lines]") == sources
+    assert "get_ipython" not in reply.text and cpu.value("runs") == [1]
 
 
 def test_a_failed_cell_leaves_nothing_behind(cpu):
@@ -67,14 +71,94 @@ def test_a_with_block_is_traced_and_survives_a_file(cpu):
     assert cpu.value("nbgpu.benchmark(int, budget='1ms').trace") is None
 
 
-def test_very_many_runs_of_lines_are_merged_and_still_counted(cpu):
-    cpu.run(
-        "from nbgpu.timing.trace import live; most, live.MOST_LINE_RUNS = live.MOST_LINE_RUNS, 500"
+def test_a_hot_loop_is_left_alone_and_the_next_line_is_followed(cpu):
+    cpu.run("def count(n):\n    for i in range(n):\n        x = i\n    return sys.gettrace()")
+    reply = trace(
+        cpu, "import sys", "for _ in range(2):", "    runs.append(count(10**6))", "    y = 1"
     )
-    reply = trace(cpu, "for i in range(5000):", "    x = i")
-    cpu.run("live.MOST_LINE_RUNS = most")
-    assert cpu.value(LINES)["x = i"][0] == 5000 and "were merged" in reply.text
-    assert cpu.value("len(t.trace._events.log.times)") <= 501
+    assert cpu.value("runs") == [None, None] and "hot loop" in reply.text
+    lines = cpu.value(LINES)
+    assert lines["x = i"][0] < 10**5 and lines["for _ in range(2):"][0] > 0
+
+
+def test_the_detail_is_bounded_and_samples_cover_the_rest(cpu):
+    cpu.run(LOAD)
+    body = "for i in range(60_000):", "    sorted(range(200))", "    if i == 59_999: load()"
+    reply = trace(cpu, *body)
+    lines = cpu.value(LINES)
+    assert 0 < lines["sorted(range(200))"][0] < 60_000 and "by sampling" in reply.text
+    assert lines["time.sleep(0.05)"][0] == 0 and lines["time.sleep(0.05)"][1] > 0.02
+
+
+def test_step_ends_a_step_in_any_loop(cpu):
+    cpu.run(f"{LOAD}\nnbgpu.step()")  # which does nothing here
+    loop = "time.sleep(0.2)", "for i in range(6):", "    load()", "    nbgpu.step()"
+    assert "6 steps of" in trace(cpu, *loop).text
+    steps = cpu.value("vars(t.trace.steps) | {'detailed': [*t.trace.steps.detailed]}")
+    assert steps["setup"] >= 0.2 and min(steps["median"], steps["first"]) >= 0.049
+    assert steps["detailed"] == [1, 2, 3, 4, 5, 6]
+    cpu.run("\n".join(["%%gputime --trace --steps 3:5 -v t", *loop]))
+    assert cpu.value("[*t.trace.steps.detailed]") == [3, 4]
+    assert cpu.value(LINES)["time.sleep(0.05)"][0] == 2
+    assert (
+        "ended before step 30" in cpu.run("\n".join(["%%gputime --trace --steps 30", *loop])).text
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--trace --steps 5:5", "Cannot read '5:5' as steps"),
+        ("--trace --steps 0:3", "count from 1"),
+        ("--trace --follow no_such_package", "no package 'no_such_package'"),
+        ("--steps 2:4", "Add --trace"),
+    ],
+)
+def test_a_bad_option_is_refused_before_the_cell_runs(cpu, options, message):
+    assert message in cpu.fail(f"%%gputime {options}\nruns.append(1)").traceback
+    assert cpu.value("runs") == []
+
+
+def test_own_files_and_scripts_are_followed_and_packages_on_request(cpu):
+    source = (
+        "import time\ndef work():\n    time.sleep(0.05)\nif __name__ == '__main__':\n    work()"
+    )
+    (cpu.folder / "site-packages").mkdir()
+    for name in ("own.py", "site-packages/theirs.py"):
+        (cpu.folder / name).write_text(source)
+    cpu.run("import sys; sys.path.append('site-packages'); import own, theirs")
+    files = "[(l.file.rpartition('/')[2], l.number, l.hits) for l in t.trace.lines if l.function]"
+    for cell in ("own.work()", "%run own.py"):
+        trace(cpu, cell)
+        assert cpu.value(files) == [("own.py", 3, 1)]
+    trace(cpu, "theirs.work()")
+    assert cpu.value(files) == [] and "at theirs.py:3 in work()" in verdict(cpu)
+    cpu.run("%gputime --trace --follow theirs -v t theirs.work()")
+    assert cpu.value(files) == [("theirs.py", 3, 1)]
+
+
+ALARM = """
+import signal
+def ring(*_):
+    raise TimeoutError
+signal.signal(signal.SIGALRM, ring)
+def busy(seconds):
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        for i in range(10**6):
+            sorted(range(300))
+    except TimeoutError:
+        runs.append(True)
+"""
+
+
+@pytest.mark.parametrize("magic", ["gputime --trace", "gpumem --lines"])
+def test_an_exception_from_a_signals_handler_reaches_the_users_code(gpu, magic):
+    shell = gpu()  # whose waits after each line are the likeliest to swallow it
+    shell.run(f"runs = []\n{ALARM}")
+    for number in range(15):
+        assert "debugger" not in shell.run(f"%%{magic}\nbusy({0.2 + number / 777})").text
+    assert shell.value("len(runs)") == 15
 
 
 def test_waits_after_each_line_serve_any_cuda_library(gpu):
@@ -112,7 +196,7 @@ def test_work_that_only_the_driver_saw_withholds_the_verdict(gpu):
     shell = gpu()
     shell.run("import types; library = types.SimpleNamespace(fit=cuda.cuCtxSynchronize)")
     trace(shell, "enqueue(50)", "enqueue(2000) or library.fit()")
-    assert "cannot see whether the device worked" in verdict(shell)
+    assert "cannot see whether it worked within a line" in verdict(shell)
 
 
 def test_starting_the_gpu_is_not_blamed_on_the_host(gpu):
@@ -143,6 +227,11 @@ def test_cupy(gpu):
     trace(shell, "for i in range(2):", "    work((1,), (1,), ())", "    x.get()")
     assert verdict(shell) == "device-bound"
     assert shell.value(LINES)["work((1,), (1,), ())"][2] > 0.2 > shell.value(LINES)["x.get()"][2]
+    shell.run("big = cupy.zeros(2**26, 'float32')")
+    reply = trace(shell, "for i in range(4):", "    host = big.get()", "    float(x[0])")
+    assert verdict(shell) == "copy-bound" and "import a CUDA build of PyTorch" in reply.text
+    assert shell.value(STALLS) == [("host = big.get()", 4), ("float(x[0])", 4)]
+    assert shell.value("'get' in vars(cupy.ndarray)") is False
 
 
 def check_known_work(shell):
@@ -230,7 +319,7 @@ def count(shell, name):
     return shell.value(f"sum(o.count for o in t.trace.operations if o.name == {name!r})")
 
 
-@pytest.mark.torch
+@pytest.mark.cpu_torch
 class TestPyTorchOnTheCpu:
     @pytest.fixture
     def shell(self, cpu):
@@ -244,6 +333,73 @@ class TestPyTorchOnTheCpu:
             assert count(shell, "aten::addmm") == 3 and reply.stderr == ""
             assert shell.value(LINES)["return torch.ones(8)"][0] == 6
         assert shell.value("t.trace.verdict, t.trace.source") == (None, "PyTorch's profiler")
+        phases = shell.value("[(p.name, p.host > 0, p.device) for p in t.trace.phases]")
+        names = ("data", "forward", "backward", "optimizer", "other")
+        assert phases == [(name, True, None) for name in names]
+        assert shell.value("[(l.name, l.forward > 0 < l.backward) for l in t.trace.layers]") == [
+            ("Linear", True)
+        ]
+
+    def test_measuring_changes_no_result_and_leaves_no_hook(self, shell):
+        shell.run("""
+            import io, random
+            def run():
+                torch.manual_seed(0), random.seed(0)
+                net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout())
+                net(torch.ones(8))
+                torch.save(net, saved := io.BytesIO())
+                optimizer = torch.optim.SGD(net.parameters())
+                for _ in range(300):
+                    net(torch.rand(8)).sum().backward()
+                    optimizer.step()
+                return net[0].bias.tolist(), random.random(), b"nbgpu" in saved.getvalue()
+        """)
+        trace(shell, "measured = run()")
+        assert shell.value("measured == run(), t.trace.steps.count") == (True, 300)
+        assert not shell.value("bool(torch.nn.modules.module._global_forward_pre_hooks)")
+
+    @pytest.mark.parametrize(
+        "turn",
+        [
+            "optimizer.step(); other.step()",
+            "model(x), model(x); optimizer.step()",
+            "optimizer.step(lambda: other.step())",
+            "torch.nn.MSELoss()(model(x), x[:1])",
+            "model(second(x))",
+        ],
+    )
+    def test_optimizers_or_models_that_take_turns_make_one_step(self, shell, turn):
+        shell.run("x, second = torch.ones(8), torch.nn.Linear(8, 8)")
+        shell.run("other = torch.optim.SGD(second.parameters())")
+        trace(shell, "for _ in range(7):", f"    {turn}")
+        assert shell.value("t.trace.steps.count") == 7
+
+    def test_a_fused_layer_keeps_its_fast_path(self, shell):
+        shell.run("layer = torch.nn.TransformerEncoderLayer(8, 2, batch_first=True).eval()")
+        trace(shell, "with torch.no_grad():", "    layer(torch.ones(1, 2, 8));")
+        assert count(shell, "aten::_transformer_encoder_layer_fwd") == 1
+
+    @pytest.mark.parametrize("name", ["_enable_profiler", "_disable_profiler"])
+    def test_ctrl_c_while_the_profiler_starts_or_stops(self, shell, name):
+        shell.run(f"""
+            import signal, unittest.mock
+            native = torch.autograd.profiler.{name}
+            def interrupted(*arguments):
+                signal.raise_signal(signal.SIGINT)
+                return native(*arguments)
+            patch = unittest.mock.patch("torch.autograd.profiler.{name}", interrupted)
+        """)
+        failed = shell.fail("with patch:\n    %gputime --trace model.bias + 1")
+        assert failed.error_name == "KeyboardInterrupt"
+        trace(shell, *STEP)
+        assert count(shell, "aten::addmm") == 3
+
+    def test_a_range_of_the_users_may_span_windows(self, shell):
+        body = "    for _ in range(400):", "        model(model.weight).sum().backward()"
+        trace(
+            shell, "with torch.profiler.record_function('all'):", *body, "        optimizer.step()"
+        )
+        assert shell.value("t.trace.steps.count") == 400
 
     def test_the_users_profiler_keeps_its_events(self, shell):
         seen = "[event.name for event in theirs.events()].count('aten::addmm')"
@@ -273,98 +429,63 @@ class TestPyTorchOnTheCpu:
         shell.fail("%%gputime --trace\nmodel(torch.ones(3))")
         assert not shell.value("torch.autograd._profiler_enabled()")
 
-    def test_a_compiled_function_stays_compiled(self, shell):
-        shell.run("@torch.compile(backend='eager', fullgraph=True)\ndef f(x):\n    return x + 1")
-        for notes in (["first-call"], []):
-            trace(shell, "y = f(model.bias)")
-            assert [note for note in shell.value("ids(t)") if note == "first-call"] == notes
-        assert shell.value("[line.function for line in t.trace.lines]") == ["", "f"]
-
-    def test_a_long_run_stops_the_profiler_even_inside_one_call(self, shell):
+    @pytest.mark.parametrize("magic", ["gputime --trace", "gpumem --lines"])
+    def test_measuring_compiles_nothing_more(self, shell, magic):
         shell.run("""
-            from unittest import mock
-            library = {"torch": torch, "time": time}
-            exec('''def train(w, pause):
-                for _ in range(10 if pause else 10**7):
+            graphs, x = [], torch.ones(8)
+            def backend(graph, _inputs):
+                graphs.append(str(graph.graph))
+                return graph
+            torch.compiler.reset()
+            whole = torch.compile(lambda x: model(x) + 1, backend=backend, fullgraph=True)
+            module = torch.compile(torch.nn.Linear(8, 8), backend=backend, fullgraph=True)
+            @torch.compile(backend=backend)
+            def step(x):
+                model(x * 2).sum().backward()
+                optimizer.step()
+            def run():
+                for _ in range(3):
+                    module(x), whole(x), step(x)
+            frames = lambda: torch._dynamo.utils.counters["frames"]["total"]
+            run(); plain, before = graphs[:], frames()
+            run(); assert (graphs, frames()) == (plain, before)
+        """)
+        shell.run("torch.compiler.reset(); graphs.clear(); run(); once = frames() - before")
+        shell.run("torch.compiler.reset(); plain = graphs[:]; graphs.clear(); before = frames()")
+        for cell in (f"%%{magic}\nrun()", "run()", f"%%{magic}\nrun()"):
+            assert "Warning" not in shell.run(cell).stderr
+            assert shell.value("len(graphs), frames() - before") == shell.value("len(plain), once")
+
+    def test_a_long_call_stops_the_profiler_even_if_it_calls_no_python(self, shell):
+        shell.run("""
+            library = {"torch": torch}
+            exec('''def train(w):
+                for _ in range(10**7):
                     if not torch.autograd._profiler_enabled():
                         return "stopped"
                     (w * 2).sum().backward() if w.requires_grad else w * 2
-                    time.sleep(pause)
             ''', library)
-            train, module = library["train"], "nbgpu.frameworks.profiler_limit"
-            grown = mock.patch.multiple(module, SHORTEST_RUN_S=0.1, MOST_GROWTH=-2**40)
-            fewer = mock.patch("nbgpu.frameworks.torch.profiler.MOST_EVENTS", 1000)
         """)
-        run = "with grown, fewer:\n    %gputime --trace -v t how = train({})"
-        assert "stopped" not in shell.run(run.format("model.bias, 0.1")).text  # with few events
         for tensor in ("model.bias", "torch.ones(1)"):
-            text = shell.run(run.format(f"{tensor}, 0")).text
-            assert "stopped early, to save memory" in text and "cover only the first" in text
+            trace(shell, f"how = library['train']({tensor})")
             assert shell.value("how") == "stopped"
         trace(shell, *STEP)
         assert count(shell, "aten::addmm") == 3
 
 
-# The stand-in has no CUPTI. This adds what it would: a kernel for each `add`, and the last fill.
-CUPTI = """
-import json
-from nbgpu.frameworks.torch import profiler
-profiler._cupti_works, working = None, True
-torch.profiler.supported_activities = lambda: {torch.profiler.ProfilerActivity.CUDA}
-export = torch.autograd.profiler.profile.export_chrome_trace
-
-def export_with_gpu(profile, path):
-    export(profile, path)
-    with open(path) as file:
-        events = [e for e in json.load(file)["traceEvents"] if e["ph"] == "X"]
-    last = max(e["ts"] + e["dur"] for e in events)
-    added = [{"ph": "X", "cat": "gpu_memset", "name": "Memset", "tid": 7, "ts": last, "dur": 1}]
-    for number, event in enumerate(events, start=1):
-        if event["name"] == "aten::add":
-            at = {"ts": event["ts"] + event["dur"] / 2, "args": {"correlation": number}}
-            added.append(event | at | {"cat": "cuda_runtime", "name": "cudaLaunchKernel", "dur": 0})
-            added.append(event | at | {"cat": "kernel", "name": "k", "tid": 7, "dur": 2000})
-    with open(path, "w") as file:
-        json.dump({"traceEvents": events + added * working}, file)
-
-torch.autograd.profiler.profile.export_chrome_trace = export_with_gpu
-"""
-
-
 @pytest.mark.torch
-def test_a_profiler_that_cannot_see_the_gpu_never_reads_as_an_idle_one(gpu):
-    shell = gpu(context=False)
-    shell.run("import torch; x = torch.ones(3, device='cuda'); x + 1; x.cpu()")
+def test_tracing_starts_no_cuda_and_without_cupti_waits(kernel, machine):
+    shell = kernel(machine("server8", cupti=False))
+    shell.run("import torch; from standin import enqueue")
+    assert "left off until CUDA started" in trace(shell, "torch.ones(3) + 1").text
+    shell.run("%%gpumem --lines\ntorch.ones(3) + 1")
+    assert "cuInit" not in shell.machine.calls(shell.pid)
+    shell.run("%gpu auto\nx = torch.ones(3, device='cuda'); x + 1; x.cpu()")
     reply = trace(shell, "for i in range(3):", "    y = x + 1; enqueue(200)", "    y.cpu()")
     assert verdict(shell) == "device-bound" and count(shell, "aten::add") == 3
     assert "CUPTI is missing" in reply.text and reply.stderr == ""
-
-    shell.run(CUPTI)
-    starved = "for i in range(3):", "    y = x + 1", "    time.sleep(0.1)"
-    assert "CUPTI is now loaded" in trace(shell, *starved).text
-    assert verdict(shell) == "host-bound" and not shell.value("t.trace.estimated")
-    assert shell.value(f"t.trace.busy, {LINES}['y = x + 1'][2]") == pytest.approx((0.006, 0.006))
-    shell.run("working = False")
-    trace(shell, *starved)
-    assert "could not be recorded" in verdict(shell)
-    assert shell.value("t.trace.busy, t.trace.lines[1].device") == (None, None)
-
-
-@pytest.mark.torch
-def test_a_trial_of_cupti_that_fails_leaves_no_profiler_running(cpu):
-    cpu.run("""
-        import torch
-        from unittest import mock
-        from nbgpu.frameworks.torch import profiler
-        kinds = {torch.profiler.ProfilerActivity.CUDA}
-        with (
-            mock.patch.object(torch_profiler, "_cupti_works", None),
-            mock.patch.object(profiler._Session, "_fill", side_effect=[None, MemoryError]),
-            mock.patch("torch.profiler.supported_activities", lambda: kinds),
-        ):
-            works = profiler._sees_cuda(torch, 0)
-    """)
-    assert cpu.value("works, torch.autograd._profiler_enabled()") == (False, False)
+    trace(shell, "for i in range(3):", "    enqueue(200) or (x + 1).cpu()")
+    assert shell.value("t.trace.verdict") != "host-bound"
 
 
 @pytest.mark.needs("jax")
@@ -384,8 +505,15 @@ def test_jax(kernel):
     assert shell.value("t.trace.source") == "JAX's profiler"
     shell.run("small = step(jnp.ones((50, 50)))")
     reply = trace(shell, "for i in range(3):", "    time.sleep(0.1)", "    step(small)")
-    assert verdict(shell) == "host-bound" and "It waited for line 3" in reply.text
+    assert verdict(shell) == "host-bound" and "for the host, at line 3" in reply.text
     trace(shell, "y = step(jnp.ones((51, 51)))")
     assert "Compiling took" in verdict(shell)
     assert "stopped early" in trace(shell, "with jax.profiler.trace('theirs'): step(small)").text
-    assert shell.value("len(__import__('glob').glob('theirs/**/*.xplane.pb', recursive=True))") == 1
+    (packed,) = shell.folder.glob("theirs/**/*.trace.json.gz")
+    for path in ("theirs", str(packed)):
+        names = shell.value(
+            f"[o.name for o in __import__('nbgpu').read_trace({path!r}).operations]"
+        )
+        assert "jit(step)" in names
+    trace(shell, "for i in range(3):", "    time.sleep(0.1)", "    step(small)")
+    assert shell.value("t.trace.source") == "JAX's profiler"

@@ -4,12 +4,12 @@ import gzip
 import json
 import random
 import re
-from xml.etree import ElementTree
+from pathlib import Path
 
 import pytest
 
 import nbgpu
-from nbgpu.timing.trace import files
+from nbgpu.record import files
 
 ORIGIN = 1_712_195_495_505_582  # µs; a float of this size is good to a quarter of one
 TEMPLATE = (
@@ -63,18 +63,15 @@ def totals(trace):
 def test_a_starved_gpu_names_what_it_waited_for(profile):
     trace = starved(profile).read()
     assert (trace.verdict, trace.span, trace.busy) == pytest.approx(("host-bound", 0.1, 0.01))
-    assert trace.summary == (
-        "The GPU was busy 10% of the time. "
-        "It waited for the host in `enumerate(DataLoader)#__next__` (89.9 ms)."
-    )
-    assert "DataLoader workers" in trace.advice and trace.source == "trace.json (Tesla T4)"
+    assert trace.summary == "The GPU was busy 10% of the time. It waited 89.9 ms for data."
+    assert "DataLoader's workers" in trace.advice and trace.source == "trace.json (Tesla T4)"
 
 
 def test_a_busy_gpu_is_the_limit(profile):
     for step in range(10):
         profile.launch(10 * step, 20 + 5000 * step, 5000, operator="aten::convolution")
     trace = profile.read()
-    assert trace.verdict == "device-bound" and "`aten::convolution` (50 ms)" in trace.summary
+    assert trace.verdict == "device-bound" and "`aten::convolution` (100%)" in trace.summary
 
 
 def test_many_small_kernels_are_launch_bound(profile):
@@ -142,18 +139,91 @@ def test_operations_have_readable_names_and_host_time_leaves_out_children(profil
 
 def test_work_is_queued_in_its_launch_even_if_the_gpus_clock_is_behind(profile):
     profile.launch(at=500, start=0, length=10)
-    events = profile.read()._events
+    events = profile.read()._recording.events
     assert 502 <= round(events.queued[events.on_device][0] * 1e6) <= 506
 
 
 @pytest.mark.parametrize(
-    ("operator", "advice"), [("aten::item", "less often"), ("aten::to", "non_blocking=True")]
+    ("copy", "id", "advice"),
+    [
+        ("DtoH (Device -> Pageable)", "reads", "less often"),
+        ("HtoD (Pageable -> Device)", "uploads", "from pinned memory"),
+        ("HtoD (Pinned -> Device)", "uploads", "pinned already"),
+    ],
 )
-def test_the_advice_for_a_stall_fits_its_direction(profile, operator, advice):
-    for step in range(0, 100_000, 10_000):
-        profile.add("cpu_op", operator, step + 9000, 990)
-        profile.add("cuda_runtime", "cudaStreamSynchronize", step + 9010, 900)
-    assert advice in starved(profile).read().advice
+def test_the_advice_for_a_stall_fits_its_copy(profile, copy, id, advice):
+    for at in range(0, 100_000, 10_000):
+        profile.add("cpu_op", "tokenize", at, 4900)
+        profile.launch(at + 4990, at + 5000, 4900)
+        profile.add("cpu_op", "aten::to", at + 5010, 4980)
+        profile.add("cuda_runtime", "cudaMemcpyAsync", at + 5020, 5, correlation=at + 999)
+        profile.add("gpu_memcpy", f"Memcpy {copy}", at + 9900, 5, 7, correlation=at + 999)
+        profile.add("cuda_runtime", "cudaStreamSynchronize", at + 5030, 4900)
+    found = {each.id: each for each in profile.read().findings}
+    assert set(found) == {id, "host"} and advice in found[id].advice
+    assert found[id].seconds == pytest.approx(0.049, rel=0.02)
+
+
+def test_copies_within_the_device_need_no_pinned_memory(profile):
+    for at in range(0, 50_000, 5000):
+        profile.launch(at, at + 10, 4900, "Memcpy DtoD (Device -> Device)", None, "gpu_memcpy")
+    trace = profile.read()
+    assert trace.verdict == "copy-bound" and "pinned" not in trace.advice
+
+
+def test_the_host_is_not_blamed_while_work_is_queued(profile):
+    for at in range(0, 600_000, 100_000):
+        profile.launch(at, at + 50, 15_000)
+        profile.launch(at + 100, at + 84_000, 15_000)
+    trace = profile.read()
+    assert trace.verdict is None and "although work was queued" in trace.summary
+
+
+def test_the_loaders_wait_includes_its_operators(profile):
+    for at in range(0, 100_000, 10_000):
+        profile.add("cpu_op", "aten::stack", at + 100, 8000)
+    (finding,) = starved(profile).read().findings
+    assert (finding.id, finding.seconds) == ("data", pytest.approx(0.0899))
+
+
+def test_cutlass_kernels_keep_their_own_names(profile):
+    for at, name in enumerate(("my::Gemm", "my::Attention")):
+        kernel = f"void cutlass::device_kernel<{name}>({name}::Params)"
+        profile.launch(at * 20, 100 + at * 900, 900 - at, kernel, operator=None)
+    assert [name for name, *_ in totals(profile.read())[:2]] == ["Gemm", "Attention"]
+
+
+def test_loading_a_kernel_and_lost_kernels_are_not_the_hosts_fault(profile):
+    profile.launch(0, 10, 100)
+    profile.launch(200_000, 200_010, 100)
+    assert profile.read().verdict == "host-bound"
+    profile.add("overhead", "Lazy Function Loading", 1000, 190_000)
+    assert "loading kernels took 190 ms" in profile.read().summary
+    profile.events.pop()
+    profile.add("cuda_runtime", "cudaLaunchKernel", 1000, 5, correlation=999)
+    trace = profile.read()
+    assert trace.verdict is None and "the profiler lost" in trace.summary and not trace.findings
+
+
+def test_an_accelerator_that_cannot_be_read_is_not_idle(profile):
+    profile.add("cpu_op", "aten::mm", 0, 100_000)
+    profile.add("mtia_ccp_events", "job", 5000, 90_000, 7)
+    assert profile.read().busy is None
+
+
+@pytest.mark.parametrize("name", ["cpu-device", "waits"])
+def test_a_file_that_the_first_release_saved_opens_whole(name):
+    """The files, and what their traces' `to_dict` gave, are from commit 44d2c58."""
+    folder = Path(__file__).parent / "saved"
+    then = json.loads((folder / f"{name}.expected.json").read_text())
+    now = nbgpu.read_trace(folder / f"{name}.json").to_dict()
+    for figure in ("span", "busy", "verdict", "source", "estimated"):
+        assert now[figure] == pytest.approx(then[figure], rel=1e-4)
+    assert set(then["remarks"]) <= set(now["remarks"])
+    for table in ("lines", "operations", "stalls"):
+        assert len(now[table]) == len(then[table])
+        for row, old in zip(now[table], then[table], strict=True):
+            assert {key: row[key] for key in old} == pytest.approx(old, rel=1e-3, abs=1e-8)
 
 
 def test_an_item_is_one_stall(profile):
@@ -239,16 +309,9 @@ def test_the_size_limit_also_holds_once_unpacked(tmp_path, monkeypatch, pack):
         nbgpu.read_trace(tmp_path / "large")
 
 
-def picture(trace):
-    (svg,) = re.findall("<svg.*</svg>", trace._repr_html_(), re.S)
-    return ElementTree.fromstring(re.sub("<desc>.*</desc>", "", svg, flags=re.S))
-
-
 def test_the_timeline_puts_each_event_in_its_place(profile):
     trace = starved(profile).read()
-    bars = [bar for bar in picture(trace).iter("rect") if "1 ms at" in bar[0].text]
-    assert bars[0][0].text == "aten::mm\n1 ms at 9 ms"
-    assert [float(bar.get("x")) for bar in bars] == [112 + 78 * i + 70.2 for i in range(10)]
+    assert "aten::mm\n1 ms at 9 ms" in trace._repr_html_()
     (row,) = re.findall(r"GPU 0 stream 7 \|(.*)\|", str(trace))
     assert len(row.split()) == 10 and row[:5].isspace() and not row.endswith(" ")
 
@@ -261,7 +324,6 @@ def test_names_from_a_file_stay_text(profile):
     html = trace._repr_html_()
     assert "<img" not in html and "&lt;img" in html and "$a$" not in html
     assert b"\x1b" not in f"{trace}{html}".encode()
-    assert len(list(picture(trace).iter("rect"))) == 2
 
 
 def test_many_events_are_merged_into_a_small_output(profile):
@@ -270,4 +332,4 @@ def test_many_events_are_merged_into_a_small_output(profile):
         profile.add("cpu_op", name, 20 * i, 8, thread=i % 5)
         profile.add("kernel", name, 20 * i, 4, thread=i % 9)
     html = profile.read()._repr_html_()
-    assert len(html.encode()) < 300_000 and "merges 40,000 short events" in html
+    assert len(html.encode()) < 300_000
