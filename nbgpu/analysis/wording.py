@@ -1,6 +1,5 @@
 """The sentences of a trace. Nothing here decides anything."""
 
-import os
 import re
 from collections.abc import Sequence
 
@@ -71,15 +70,13 @@ def _at(place: Place | None) -> str:
 
 
 def _loader_advice(cause: Cause) -> str:
-    loader, cores = cause.facts["loader"], os.cpu_count() or 1
+    loader = cause.facts["loader"]
     if loader is None:
-        return "Load in the DataLoader's workers, or make each sample cheaper."
+        return "Make each sample cheaper, or prepare the data once beforehand."
     if not loader.workers:
         return "The DataLoader has no workers: set `num_workers`."
     slow = f"The DataLoader's {plural(loader.workers, 'worker')} cannot keep up"
-    return f"{slow}: make each sample cheaper, or prepare the data once beforehand." + (
-        " More workers help only while cores are free." if loader.workers < cores else ""
-    )
+    return f"{slow}: make each sample cheaper, or prepare the data once beforehand."
 
 
 def _stall_advice(cause: Cause) -> str:

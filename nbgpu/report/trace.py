@@ -31,6 +31,7 @@ from nbgpu.units import format_duration as duration
 from nbgpu.units import plain, plural
 
 _MOST_LINES, _MOST_LAYERS, _MOST_OPERATIONS, _MOST_STALLS = 12, 10, 8, 5
+_MOST_FOLDED = 60
 _INDEX = re.compile(r"(?<![^.])\d+(?=\.|$)")
 
 
@@ -139,8 +140,13 @@ def _operations(trace: Trace) -> Table:
     title = "operation on the device" if found else "operation on the host"
     found = found or [each for each in trace.operations if each.kind == HOST]
     rows: list[list[Cell]] = [
-        [duration(o.total), f"{o.count:,}", duration(o.total / o.count), Code(o.name + _inputs(o))]
-        for o in found
+        [
+            duration(o.total),
+            f"{o.count:,}",
+            duration(o.total / o.count),
+            Code(plain(o.name, 100) + _inputs(o)),
+        ]
+        for o in found[:_MOST_FOLDED]
     ]
     more = _more([each.total for each in found], _MOST_OPERATIONS, "operation")
     header = ["total", "count", "each", title]

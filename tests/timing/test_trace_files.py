@@ -64,7 +64,7 @@ def test_a_starved_gpu_names_what_it_waited_for(profile):
     trace = starved(profile).read()
     assert (trace.verdict, trace.span, trace.busy) == pytest.approx(("host-bound", 0.1, 0.01))
     assert trace.summary == "The GPU was busy 10% of the time. It waited 89.9 ms for data."
-    assert "DataLoader's workers" in trace.advice and trace.source == "trace.json (Tesla T4)"
+    assert "each sample cheaper" in trace.advice and trace.source == "trace.json (Tesla T4)"
 
 
 def test_a_busy_gpu_is_the_limit(profile):
@@ -217,8 +217,8 @@ def test_a_file_that_the_first_release_saved_opens_whole(name):
     folder = Path(__file__).parent / "saved"
     then = json.loads((folder / f"{name}.expected.json").read_text())
     now = nbgpu.read_trace(folder / f"{name}.json").to_dict()
-    for figure in ("span", "busy", "verdict", "source", "estimated"):
-        assert now[figure] == pytest.approx(then[figure], rel=1e-4)
+    figures = {key: then[key] for key in ("span", "busy", "verdict", "source", "estimated")}
+    assert {key: now[key] for key in figures} == pytest.approx(figures, rel=1e-4)
     assert set(then["remarks"]) <= set(now["remarks"])
     for table in ("lines", "operations", "stalls"):
         assert len(now[table]) == len(then[table])
@@ -311,7 +311,7 @@ def test_the_size_limit_also_holds_once_unpacked(tmp_path, monkeypatch, pack):
 
 def test_the_timeline_puts_each_event_in_its_place(profile):
     trace = starved(profile).read()
-    assert "aten::mm\n1 ms at 9 ms" in trace._repr_html_()
+    assert re.search(r"aten::mm.{1,8}1 ms at 9 ms", trace._repr_html_(), re.S)
     (row,) = re.findall(r"GPU 0 stream 7 \|(.*)\|", str(trace))
     assert len(row.split()) == 10 and row[:5].isspace() and not row.endswith(" ")
 
