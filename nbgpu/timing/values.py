@@ -20,7 +20,7 @@ def quartiles(values: Sequence[float]) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Note:
-    """Something that shaped a timing. `id` is stable, and names a section of docs/pitfalls.md."""
+    """Something that shaped a timing. `id` is stable, and names a section of docs/timing.md."""
 
     id: str
     text: str

@@ -94,7 +94,7 @@ def test_notes_give_the_facts():
 
 
 def test_every_note_is_tested_and_has_a_section():
-    page = (Path(__file__).parents[2] / "docs" / "pitfalls.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "timing.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^### `(.+)`$", page, re.M)) == set(RULES) == set(dict(RAISED))
 
 
