@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from nbgpu.binding import Binding, Device, bind, list_devices, release
     from nbgpu.binding.info import SystemInfo, system_info
     from nbgpu.holders import FreedMemory, Holder, MemoryHolders
-    from nbgpu.memory.tracking import DeviceChange, MemoryChange, track_memory
+    from nbgpu.memory.change import DeviceChange, MemoryChange
+    from nbgpu.memory.fit import Fit, fit
+    from nbgpu.memory.tracker import track_memory
     from nbgpu.monitor.history import memory_history
     from nbgpu.monitor.usage import DeviceMemory, MemoryUsage, memory_usage
     from nbgpu.record.steps import step
@@ -44,7 +46,9 @@ _JOBS = {
     "binding.info": ("SystemInfo", "system_info"),
     "monitor.history": ("memory_history",),
     "holders": ("FreedMemory", "Holder", "MemoryHolders"),
-    "memory.tracking": ("DeviceChange", "MemoryChange", "track_memory"),
+    "memory.change": ("DeviceChange", "MemoryChange"),
+    "memory.fit": ("Fit", "fit"),
+    "memory.tracker": ("track_memory",),
     "monitor.usage": ("DeviceMemory", "MemoryUsage", "memory_usage"),
     "shell": ("free_memory", "memory_holders"),
     "timing": ("Timing", "benchmark", "synchronize", "timer"),
@@ -59,6 +63,7 @@ __all__ = [
     "DeviceError",
     "DeviceMemory",
     "DriverError",
+    "Fit",
     "FreedMemory",
     "Holder",
     "MemoryChange",
@@ -74,6 +79,7 @@ __all__ = [
     "UsageError",
     "benchmark",
     "bind",
+    "fit",
     "free_memory",
     "list_devices",
     "memory_history",

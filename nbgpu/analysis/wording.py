@@ -230,8 +230,12 @@ def headline(
     return f"{opening}.", ""
 
 
+def left_out(recording: Recording) -> list[str]:
+    return [_REMARKS.get(each.id, "{}").format(each.detail) for each in recording.remarks]
+
+
 def remarks(recording: Recording, unit: Unit) -> tuple[str, ...]:
-    found = [_REMARKS.get(each.id, "{}").format(each.detail) for each in recording.remarks]
+    found = left_out(recording)
     if 0 < recording.windows.total < 0.99 * recording.span:
         covered = f"{duration(recording.windows.total)} of {duration(recording.span)}"
         if unit.per_step and unit.steps:

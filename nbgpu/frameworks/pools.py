@@ -1,14 +1,17 @@
 """What may be asked of an array library's allocator."""
 
-from collections import deque
+import weakref
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from time import perf_counter
+from typing import Any, ClassVar, NamedTuple
 
-if TYPE_CHECKING:
-    pass
-
+from nbgpu.frameworks.arrays import Description
 from nbgpu.frameworks.base import Framework
+
+MOST_LISTED = 200_000
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,12 @@ class PoolStats:
     allocated_ever: int | None = None  # the sum of all allocations, freed ones included
     padding: int = 0  # the part of `in_use` that rounds allocations up
     stuck: int = 0  # the part of the cache that is known not to go back to the device
+    reserved_ever: int = 0  # the sum of all that it took from the device, where that is known
+    blocks: int | None = None  # how many allocations are in use
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.framework, self.device
 
 
 class Segment(NamedTuple):
@@ -33,34 +42,39 @@ class Segment(NamedTuple):
     private: bool = False  # it stays even then, as a CUDA graph's does
 
 
+class Held(NamedTuple):
+    """The memory of one array."""
+
+    device: str
+    size: int
+    description: Description | None
+    storage: "weakref.ref[Any]"
+
+
+class Allocation(NamedTuple):
+    """Or a free, whose size is negative."""
+
+    time: float  # by perf_counter
+    device: str
+    address: int
+    size: int
+
+
 @dataclass(eq=False)
 class PeakWatch:
-    """The most bytes in use on each device while the watch was open.
+    """The most bytes in use on each device on which something was allocated during the watch."""
 
-    To measure by line, the caller sets `changes` and calls `mark` before each line. Each
-    allocation is then listed as (step, device, address, size), and each free with its size negated.
-    """
-
-    peaks: dict[str, int] = field(default_factory=dict)
+    peaks: Counter[str] = field(default_factory=Counter)
     exact: bool = True  # False if some allocations went unseen, so that these are lower bounds
-    changes: deque[tuple[int, str, int, int]] | None = None
-    step: int = 0
+    listed: list[Allocation] | None = None  # a caller that wants each allocation sets this
+    lists: ClassVar[bool] = True  # whether it can
 
     def note(self, device: str, address: int, size: int) -> None:
-        if self.changes is not None:
-            self.changes.append((self.step, device, address, size))
-
-    def mark(self, step: int) -> None:
-        self.step = step
-
-    def collect(self) -> None:
-        """Bring `changes` up to date, if the library keeps them in a buffer of its own."""
-
-    def can_collect(self) -> bool:
-        return True
+        if self.listed is not None and len(self.listed) < MOST_LISTED:
+            self.listed.append(Allocation(perf_counter(), device, address, size))
 
     def keep_up(self) -> None:
-        """Empty such a buffer before it overflows. Another thread calls this often."""
+        """Read the library's own buffer before it overflows. Another thread calls this often."""
 
 
 class Pooled(Framework):
@@ -75,6 +89,10 @@ class Pooled(Framework):
         """Return whether another thread may call `pools` while the user's code runs."""
         return False
 
+    def limit(self, device: str) -> int | None:
+        """Return the most that the pool may take from a device that it uses, if it has a cap."""
+        return None
+
     def release_cache(self) -> None:
         """Give cached, unused memory back to the device."""
 
@@ -85,13 +103,10 @@ class Pooled(Framework):
         """
         return None
 
+    def held(self, owners: Iterable[Any] | None = None) -> dict[int, Held]:
+        """Return by address the arrays of some models and optimizers, or all that can be found."""
+        return {}
+
     def watch_peak(self) -> AbstractContextManager[PeakWatch | None]:
         """Follow the exact peak, or yield None if that would disturb the user's counters."""
-        return nullcontext()
-
-    def watch_host(self) -> AbstractContextManager[PeakWatch | None]:
-        """List changes on the host, where the library has no pool, starting with what exists.
-
-        The watch is not exact if it needs the library's profiler, and another one has that.
-        """
         return nullcontext()

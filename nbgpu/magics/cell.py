@@ -113,9 +113,9 @@ class Cell:
         """Run the cell. Return its last expression's value, or None if `;` silences that."""
         __tracebackhide__ = True
         value = None
-        for run in self._runs:
+        for node, run in zip(self._nodes, self._runs, strict=True):
             if THREAD.recorder and not self._is_magic:
-                THREAD.recorder.statement(sys._getframe())
+                THREAD.recorder.statement(sys._getframe(), self._filename, node.lineno)
             value = run()
         return value
 

@@ -13,12 +13,12 @@ from nbgpu.magics.base import Magic
 from nbgpu.magics.front_end import has_front_end
 from nbgpu.magics.parser import Parser, checked, did_you_mean
 from nbgpu.magics.words import split
-from nbgpu.units import parse_duration
+from nbgpu.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
     from nbgpu.magics.gpumem_track import CellTracking
     from nbgpu.magics.gpumem_watch import Watch
-    from nbgpu.memory.tracking import MemoryChange
+    from nbgpu.memory.change import MemoryChange
 
 _COMMANDS = ("vars", "free", "plot", "stop", "track")
 _SWITCH = ("on", "off")
@@ -43,7 +43,8 @@ _EXAMPLES = """\
   %gpumem free                 get it back after an out-of-memory error
   %gpumem plot -q -v fig       keep the figure, for fig.savefig("memory.png")
   %%gpumem -v m                measure this cell; then m.delta and m.peak, in bytes
-  %%gpumem --lines             which line made the peak?"""
+  %%gpumem --lines             what is the peak made of, and does anything leak?
+  %%gpumem --fit batch         the largest `batch` at which this cell fits"""
 
 
 def _parser() -> Parser:
@@ -51,7 +52,8 @@ def _parser() -> Parser:
         "%gpumem",
         usage="%gpumem [--once [LABEL]] [--cluster CLIENT]\n"
         "       %gpumem vars [NAME] | free | plot | stop | track on | track off\n"
-        "       %%gpumem [--lines] [-o] [-v NAME] [-q]",
+        "       %%gpumem [--lines [--follow PACKAGE]] [-o] [-v NAME] [-q]\n"
+        "       %%gpumem --fit NAME [--within SIZE] [-o] [-v NAME] [-q]",
         description=_DESCRIPTION,
         examples=_EXAMPLES,
         subcommands=_COMMANDS,
@@ -65,8 +67,14 @@ def _parser() -> Parser:
         type=checked(parse_duration),
         help="let `vars` search this long, as in 1m",
     )
+    add("--lines", action="store_true", help="for a cell: what the peak is made of, and what leaks")
+    add("--follow", metavar="PACKAGE", action="append", help="with --lines: follow its lines too")
+    add("--fit", metavar="NAME", help="for a cell: the largest value of this variable that fits")
     add(
-        "--lines", action="store_true", help="for a cell: each line, and what was alive at the peak"
+        "--within",
+        metavar="SIZE",
+        type=checked(parse_size),
+        help="with --fit: on a card of this size",
     )
     add("--cluster", metavar="CLIENT", help="show the workers of this Dask client")
     parser.add_result_options()
@@ -85,8 +93,9 @@ def _command(typed: argparse.Namespace) -> str | None:
         raise UsageError("`%gpumem vars` opens one variable at a time. See `%gpumem?`.")
     if command not in ("track", "vars") and rest:
         raise UsageError(f"`%gpumem {command}` takes no {rest[0]!r}. See `%gpumem?`.")
-    if typed.lines:
-        raise UsageError("--lines measures a cell. Put `%%gpumem --lines` on its first line.")
+    for option in ("lines", "follow", "fit", "within"):
+        if getattr(typed, option):
+            raise UsageError(f"--{option} is for a cell. Put `%%gpumem` on its first line.")
     if command and typed.cluster:
         raise UsageError(f"--cluster goes with the live view and --once, not with `{command}`.")
     if command != "vars" and typed.budget is not None:
@@ -94,6 +103,19 @@ def _command(typed: argparse.Namespace) -> str | None:
     if not typed.once and command in (None, "stop", "track") and (typed.output or typed.variable):
         raise UsageError("This gives no result for -o or -v. Try `%gpumem --once -o`.")
     return command
+
+
+def _check_cell(typed: argparse.Namespace, options: argparse.Namespace) -> None:
+    if typed.words or typed.once or typed.cluster or typed.budget is not None:
+        raise UsageError(
+            "%%gpumem takes only -o, -v, -q, --lines and --fit. Put the code below it."
+        )
+    if typed.fit is not None and typed.lines:
+        raise UsageError("--fit and --lines do not go together. Use one at a time.")
+    if typed.follow and not options.lines:
+        raise UsageError("--follow goes with --lines.")
+    if typed.within is not None and typed.fit is None:
+        raise UsageError("--within goes with --fit NAME.")
 
 
 @magics_class
@@ -159,6 +181,8 @@ class GpuMemMagic(Magic):
         __tracebackhide__ = True
         words = split(line)
         typed, options = self.parser.parse(words), self.parse(words)
+        if cell is not None and typed.fit is not None:
+            return self._fit(cell, typed, options)
         if cell is not None:
             return self._measure(cell, typed, options)
         command = _command(typed)
@@ -220,16 +244,34 @@ class GpuMemMagic(Magic):
             self._tracking = None
         return "Each cell now ends with its change and peak." if on else "Tracking is off."
 
+    def _fit(self, source: str, typed: argparse.Namespace, options: argparse.Namespace) -> Any:
+        __tracebackhide__ = True
+        _check_cell(typed, options)
+        from nbgpu.magics.cell import without_own_frames
+        from nbgpu.magics.gpumem_fit import fit_cell
+
+        try:
+            fit = fit_cell(self.shell, source, typed.fit, options.within, quiet=options.quiet)
+        except BaseException as error:
+            raise without_own_frames(error)  # noqa: B904 (it is the same error)
+        return self.deliver(fit, options)
+
     def _measure(self, source: str, typed: argparse.Namespace, options: argparse.Namespace) -> Any:
         __tracebackhide__ = True
-        if typed.words or typed.once or typed.cluster or typed.budget is not None:
-            raise UsageError(
-                "%%gpumem takes only -o, -v NAME, -q and --lines. Put the code below it."
-            )
+        _check_cell(typed, options)
         from nbgpu.magics.cell import Cell, without_own_frames
-        from nbgpu.memory.tracking import MemoryTracker
+        from nbgpu.magics.progress import ProgressLine
+        from nbgpu.memory.tracker import MemoryTracker
 
-        tracker = MemoryTracker(lines=options.lines, namespace=self.shell.user_global_ns)
+        if options.lines:
+            from nbgpu.memory.by_line import ByLine
+            from nbgpu.record.source import packages
+
+            lines = ByLine(packages(options.follow), self.shell.user_ns)
+            reading = ProgressLine(self.shell).if_slow("Adding up the allocations")
+            tracker = MemoryTracker(lines, reading=reading)
+        else:
+            tracker = MemoryTracker()
         try:
             body = Cell(self.shell, source)
             with tracker:

@@ -8,7 +8,7 @@ from IPython.display import display
 from nbgpu import log
 from nbgpu.errors import UsageError
 from nbgpu.magics.cell_events import CellEvents
-from nbgpu.memory.tracking import MemoryTracker
+from nbgpu.memory.tracker import MemoryTracker
 
 _MEASURES_ITSELF = re.compile(r"\s*(%%gputime.*\s+)?%%gpumem\b")
 

@@ -18,12 +18,14 @@ from typing import Any
 
 from nbgpu import frameworks
 from nbgpu.frameworks.capture import Remark
+from nbgpu.frameworks.landmarks import FORWARD
 from nbgpu.frameworks.timing import StepWatch, Timed
 from nbgpu.record.assembly import assemble
 from nbgpu.record.clock import THREAD, pause
 from nbgpu.record.follower import Follower
 from nbgpu.record.recording import Recording
 from nbgpu.record.sampler import Sampler
+from nbgpu.record.source import Line
 from nbgpu.record.stacks import Places, Reader
 from nbgpu.record.steps import Steps
 from nbgpu.record.wait import DURING, wait
@@ -66,6 +68,7 @@ class Run:
     subscribers: list[Subscriber] = field(default_factory=list)
     began: float = math.nan
     returned: float | None = None  # when Python had run the last line
+    statement: Line | None = None  # the running one, at the top level of a magic's cell
     recording: Recording = field(init=False)  # once it has ended
 
     def subscribe(self, subscriber: Subscriber) -> None:
@@ -87,6 +90,11 @@ class Run:
     def seen(self) -> list[Any]:
         """The models and optimizers that have run so far, and are still alive."""
         return list({**self.recorder.follower.layers.models, **self.recorder.steps.seen}.values())
+
+    @property
+    def listing(self) -> list[Timed]:
+        """The libraries whose allocations the latest window records."""
+        return self.recorder.windows[-1].listing
 
 
 class Recorder:
@@ -188,6 +196,13 @@ class Recorder:
     def _wanted(self) -> range | None:
         return next((run.wanted for run in self.runs if run.wanted), None)
 
+    @property
+    def _awaits_peak(self) -> bool:
+        """A model's first step may be the only one, and its memory peaks late in it."""
+        first = self.follower.layers.types and len(self.steps.ends) <= (self.steps.kind == FORWARD)
+        memory = any(run.memory for run in self.runs)
+        return bool(first and memory and self.follower.events < MOST_EVENTS)
+
     def begin(self) -> None:
         """Start the innermost run, and any around it that waited for it."""
         self.sampler.base = self.runs[-1].base
@@ -205,7 +220,7 @@ class Recorder:
             self._reset()
             self._open_at_start(math.inf)
 
-    def statement(self, frame: FrameType) -> None:
+    def statement(self, frame: FrameType, file: str, number: int) -> None:
         """A cell, which runs in this frame, is about to run one of its top-level statements."""
         if self.runs[-1].base is None:
             self.runs[-1].base = frame
@@ -216,6 +231,9 @@ class Recorder:
             if (not self._window or self._window.sources != sources()) and self._settle():
                 self.close()
                 self._open_at_start(2 * _FOLLOWING_S)
+        for run in self.runs:
+            if run.base in (frame, None):
+                run.statement = self.reader.source(file, parse=True)[number]
 
     # What the follower and the steps' hooks report
 
@@ -228,7 +246,7 @@ class Recorder:
     def full(self) -> None:
         if self._busy:
             return
-        if not self._settle():
+        if self._awaits_peak or not self._settle():
             self.follower.limit += EVENTS / 10
             return
         self.close()
@@ -279,6 +297,8 @@ class Recorder:
             return True
         if self._wanted:
             return number >= self._wanted[-1]
+        if self._awaits_peak:
+            return False
         # Whether another step of the same size would go past the budget.
         steps = number - max(self._opened_at, 0)
         limit = EVENTS if self._opened_at >= 0 else self.follower.limit

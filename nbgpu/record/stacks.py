@@ -119,7 +119,7 @@ class Reader:
         installed = file.startswith(_STANDARD) or _INSTALLED.intersection(file.split(os.sep))
         return not installed and module.partition(".")[0] not in ("nbgpu", *LIBRARIES)
 
-    def _source(self, file: str, *, parse: bool) -> SourceFile:
+    def source(self, file: str, *, parse: bool) -> SourceFile:
         if file not in self._files:
             self._files[file] = SourceFile(file, parse=parse)
         return self._files[file]
@@ -127,7 +127,7 @@ class Reader:
     def code(self, code: CodeType, module: object) -> Code:
         if (known := self.codes.get(id(code))) is None:
             file, module = code.co_filename, str(module)
-            own = self._source(file, parse=True) if self._is_own(file, module) else None
+            own = self.source(file, parse=True) if self._is_own(file, module) else None
             if own is not None and not own.text and file not in self.follow:
                 own = None  # generated code, such as a dataclass's __init__
             mark = landmarks.mark_of(module, code)
@@ -153,5 +153,5 @@ class Reader:
                 library = code, number or 0
         if library is None:
             return place
-        line = self._source(library[0].co_filename, parse=False)[library[1]]
+        line = self.source(library[0].co_filename, parse=False)[library[1]]
         return place._replace(library=line._replace(function=library[0].co_name))

@@ -38,6 +38,10 @@ class Window:
     def _sees_cuda(self) -> bool:
         return any(capture.sees_cuda for _, capture, _ in self._stops)
 
+    @property
+    def listing(self) -> list[Timed]:
+        return [each for each, capture, _ in self._stops if capture.allocations is not None]
+
     def wait_after_lines(self) -> None:
         self.waits = LineWaits(self._seen, sees_cuda=self._sees_cuda)
 

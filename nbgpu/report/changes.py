@@ -1,25 +1,54 @@
-"""The change and the peak over a cell: one line a device and, by line, two tables and a drawing."""
+"""The change and the peak over a cell: one line a device and, by line, what the peak is made of."""
 
-import html
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 
-from nbgpu.memory.tracking.by_line import LineMemory, LiveMemory
-from nbgpu.memory.tracking.change import DeviceChange, FailedRequest, MemoryChange
-from nbgpu.report import markup
-from nbgpu.report.markup import Html, block, escape, muted, plain, plural
+import numpy as np
+
+from nbgpu.analysis.parts import OUTSIDE, LiveMemory
+from nbgpu.analysis.replay import LineMemory
+from nbgpu.frameworks.landmarks import OTHER
+from nbgpu.memory.change import DeviceChange, FailedRequest, MemoryChange
+from nbgpu.record.source import Line
+from nbgpu.report.blocks import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PINK,
+    RED,
+    SKY,
+    Bar,
+    Blocks,
+    Cell,
+    Chart,
+    Code,
+    Fold,
+    Mark,
+    Muted,
+    Numbered,
+    Paragraph,
+    Series,
+    Strong,
+    Table,
+    Words,
+)
 from nbgpu.report.memory import signed, title
-from nbgpu.result import as_html, as_text
-from nbgpu.units import MIB, format_size
+from nbgpu.report.memory_advice import advice
+from nbgpu.result import layout
+from nbgpu.units import MIB, format_size, plural, quoted
 
 _NOTICEABLE = 16 * MIB
-_ROWS, _ROWS_AT_PEAK, _SOURCE_WIDTH = 40, 6, 64
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 640, 150, 66, 22, 130
-_SPARKS, _SPARK_WIDTH = "▁▂▃▄▅▆▇█", 60
+_FRAGMENTED = 0.25  # of the peak
+_HARMLESS_STEPS = 10**7  # until a leak fills the device
+_ROWS, _ROWS_AT_PEAK, _SOURCE_WIDTH = 30, 6, 64
+_ROLE_COLOURS = BLUE, GREEN, PINK, ORANGE, SKY, GREY
 _UNKNOWN = (
     "The change is unknown: the driver gives no figure for this kernel, "
     "and no library with a memory pool was used."
 )
+
+Located = Line | LineMemory | LiveMemory | FailedRequest
 
 
 def _peak(change: DeviceChange) -> str:
@@ -31,42 +60,183 @@ def _peak(change: DeviceChange) -> str:
     )
 
 
-def _parts(change: DeviceChange) -> tuple[str, str, str]:
-    """Return the device, the figures, and what they count."""
-    figures = f"{signed(change.delta)}, peak {_peak(change)}"
+def _device(change: DeviceChange) -> Paragraph:
     detail = [f"{' and '.join(change.libraries)} arrays" if change.libraries else "whole process"]
     if change.start:
         detail.append(f"{format_size(change.start)} at the start")
+    if change.reserved and change.reserved - change.peak >= _NOTICEABLE:
+        detail.append(f"{format_size(change.reserved)} reserved")
     if change.process_delta is not None and abs(change.process_delta - change.delta) >= _NOTICEABLE:
         detail.append(f"whole process {signed(change.process_delta)}")
-    return title(change.label), figures, "; ".join(detail)
+    figures = Strong(f"{signed(change.delta)}, peak {_peak(change)}")
+    return Paragraph(Words(f"{title(change.label)}:"), figures, Muted(f"({'; '.join(detail)})"))
 
 
-def _summary(change: MemoryChange) -> list[tuple[str, str, str]]:
+def _devices(change: MemoryChange) -> Blocks:
     if len(change.devices) > 1 and not change.peak:
-        return [("GPUs", "+0 B", "this kernel was not seen on any")]
-    return list(map(_parts, change.devices))
+        yield Paragraph("GPUs:", Strong("+0 B"), Muted("(this kernel was not seen on any)"))
+    else:
+        yield from map(_device, change.devices) if change.devices else [Paragraph(_UNKNOWN)]
+        if len(change.devices) > 1:
+            least = "" if change.exact else "at least "
+            yield Paragraph(f"Together: peak {least}{format_size(change.peak)}")
 
 
-def _place(number: int | None, function: str) -> str:
-    if number is None:
+def _as_line(at: Located) -> Line:
+    return Line(at.file, at.number or 0, at.source, at.function, at.in_cell)
+
+
+def _place(at: Located) -> str:
+    if at.number is None:
         return ""
-    return f"{plain(function, 24)}() {number}" if function else str(number)
+    if not at.in_cell:
+        return _as_line(at).where
+    return f"{at.function}() {at.number}" if at.function else str(at.number)
 
 
-def _at(number: int, function: str) -> str:
-    return f"at line {number}" + (f" of {plain(function, 24)}()" if function else "")
+def at_line(at: Located) -> str:
+    function = f" {'of' if at.in_cell else 'in'} {at.function}()" if at.function else ""
+    return f"at {_as_line(at).where}{function}, {quoted(at.source, _SOURCE_WIDTH)}"
 
 
-def _shown_lines(change: MemoryChange) -> Sequence[LineMemory]:
-    """Return the lines in order. Of too many, keep those that matter most."""
-    named = {(each.number, each.source) for each in (*change.at_peak, change.failed) if each}
+def _moment(change: MemoryChange) -> str:
+    if change.failed:
+        size = change.failed.size
+        request = "" if size is None else f", which asked for {format_size(size)} more"
+        return f"Out of memory {at_line(change.failed)}{request}."
+    if change.line is None:
+        return ""
+    phase = f" in {change.phase}" if change.phase not in (None, OTHER) else ""
+    step = f" in step {change.step:,} of {change.steps:,}," if change.step else ""
+    return f"The {'peak' if change.exact else 'highest seen'} came{step}{phase} {at_line(change.line)}."
 
-    def weight(line: LineMemory) -> tuple[bool, bool, int]:
-        return line.peak == change.peak, (line.number, line.source) in named, abs(line.delta)
 
-    kept = set(sorted(change.lines, key=weight, reverse=True)[:_ROWS])
-    return [line for line in change.lines if line in kept]
+def roles(change: MemoryChange) -> Paragraph:
+    """Return a bar of the roles and their sizes, unless all is of one unknown kind."""
+    sizes = [(size, role) for role, size in change.roles.items() if size]
+    if all(role == "other" for _, role in sizes):
+        return Paragraph()
+    shares = [size / (change.peak or 1) for size in change.roles.values()]
+    words = ", ".join(f"{role} {format_size(size)}" for size, role in sorted(sizes, reverse=True))
+    return Paragraph(
+        Bar(list(zip(shares, _ROLE_COLOURS, strict=True)), tip=", ".join(change.roles)),
+        f"At the peak: {words}.",
+    )
+
+
+def _findings(change: MemoryChange) -> Iterator[Sequence[str]]:
+    if (leak := change.leak) and (leak.steps_left or 0) < _HARMLESS_STEPS:
+        text = f"Each step {'adds' if leak.concatenates else 'keeps'} {format_size(change.growth)}"
+        text += " to arrays that it concatenates, as a cache does" * leak.concatenates
+        text += f", allocated {at_line(leak.line)}" if leak.line else ""
+        text += f", by layer {quoted(leak.layer)}." if leak.layer and not leak.concatenates else "."
+        more = [f"{quoted(leak.holder)} holds it."] if leak.holder else []
+        if leak.concatenates:
+            more.append(
+                f"The first step, which reads any prompt, peaked at {format_size(leak.first_peak)}."
+            )
+        if leak.steps_left is not None:
+            more.append(f"Memory runs out in about {plural(leak.steps_left, 'step')}.")
+        if change.trains and not leak.concatenates:
+            more.append("Keep `.item()` or `.detach().cpu()`, or only the latest.")
+        yield text, " ".join(more)
+    least = (
+        change.failed
+        and change.failed.size
+        or max(4 * _NOTICEABLE, _FRAGMENTED * (change.peak or 0))
+    )
+    if change.lines and change.fragments >= least:
+        uses_torch = any("PyTorch" in device.libraries for device in change.devices)
+        yield (
+            f"Fragmentation: another {format_size(change.fragments)} was reserved, in pieces too small to use.",
+            "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before CUDA starts."
+            if uses_torch
+            else "Allocate fewer different sizes.",
+        )
+    yield from advice(change)
+
+
+def _charts(change: MemoryChange) -> Blocks:
+    if len(curve := change.curve) > 1:
+        highs = [point.high for point in curve]
+        top = highs.index(max(highs))
+        label = "peak" if change.exact and highs[top] == change.peak else "highest seen"
+        yield Chart(
+            "Each change, in order",
+            [Series(highs, low=[point.low for point in curve])],
+            format_size,
+            mark=Mark(top, top, label),
+            tip=lambda index: (
+                f"{_place(line)}  {line.source}" if (line := curve[index].line) else ""
+            ),
+        )
+    if change.leak and change.leak.whole_run:
+        steps, sizes = zip(*change.floors, strict=True)
+        even = np.interp(np.linspace(steps[0], steps[-1], len(steps)), steps, sizes)
+        ticks = [f"step {steps[0]}", f"{steps[-1]:,}"]
+        yield Chart("After each step", [Series(even)], format_size, ticks=ticks)
+
+
+def _share(size: int, change: MemoryChange, colour: str = SKY) -> Bar:
+    return Bar([(size / (change.peak or 1), colour)])
+
+
+def _allocators(change: MemoryChange) -> Table:
+    sizes: Counter[tuple[str, str]] = Counter()
+    for each in change.at_peak:
+        sizes[_place(each), each.source] += each.size
+    rows: list[list[Cell]] = [
+        [place, format_size(size), _share(size, change), Code(source) if place else Muted(source)]
+        for (place, source), size in sizes.most_common()
+    ]
+    return Table(
+        ["Line", "At the peak", "", "Allocated by"], rows, right=(0, 1), shown=_ROWS_AT_PEAK
+    )
+
+
+def _layers(change: MemoryChange) -> Table:
+    """Layers of one type are added up too, as a deep model's are each small."""
+    parents = {
+        layer.name[:end] for layer in change.layers for end, c in enumerate(layer.name) if c == "."
+    }
+    whole = change.layers[0].name if len(change.layers) > 1 else None
+    types: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    for layer in change.layers:
+        if layer.name not in parents and layer.name != whole:
+            types[layer.type] += layer.size
+            counts[layer.type] += 1
+    found = [
+        (size, f"all {counts[kind]}", kind) for kind, size in types.items() if counts[kind] > 1
+    ]
+    found += [(layer.size, layer.name, layer.type) for layer in change.layers]
+    rows: list[list[Cell]] = [
+        [format_size(size), _share(size, change), kind, Code(name)]
+        for size, name, kind in sorted(found, key=lambda row: -row[0])
+    ]
+    return Table(
+        ["At the peak", "", "Type", "Layer, with its children"],
+        rows,
+        right=(0,),
+        shown=_ROWS_AT_PEAK,
+    )
+
+
+def _tensors(change: MemoryChange) -> Table:
+    shaped = [each for each in change.at_peak if each.shape is not None]
+    rows: list[list[Cell]] = [
+        [
+            format_size(each.size / each.count) + (f" × {each.count}" if each.count > 1 else ""),
+            f"{each.dtype} {'×'.join(map(str, each.shape or ()))}",
+            each.role or "",
+            Code(
+                ", ".join(filter(None, [each.layer, (each.operator or "").removeprefix("aten::")]))
+                or each.source
+            ),
+        ]
+        for each in sorted(shaped, key=lambda each: -each.size / each.count)[:_ROWS]
+    ]
+    return Table(["Size", "Largest tensors", "Role", "From"], rows, right=(0,), shown=_ROWS_AT_PEAK)
 
 
 def _shows_process(change: MemoryChange) -> bool:
@@ -75,163 +245,70 @@ def _shows_process(change: MemoryChange) -> bool:
     return max(uncounted, default=0) >= max(_NOTICEABLE, (change.peak or 0) // 2)
 
 
-def _line_rows(change: MemoryChange) -> list[list[str]]:
-    shown, process = _shown_lines(change), _shows_process(change)
-    rows = [["Line", "Hits", "Change", *(["Process"] if process else []), "Peak", "Source"]]
-    for line in shown:
-        deltas = [line.delta, *([line.process_delta] if process else [])]
-        rows.append(
-            [
-                _place(line.number, line.function),
-                f"{line.hits:,}",
-                *(signed(delta) if delta else "" for delta in deltas),
-                format_size(line.peak),
-                plain(line.source, _SOURCE_WIDTH),
-            ]
-        )
-    return rows
+def _lines(change: MemoryChange) -> Table:
+    """The lines are in order. Of too many, those that matter most come first."""
+    named = {(each.number, each.source) for each in (*change.at_peak, change.failed) if each}
 
+    def weight(line: LineMemory) -> tuple[bool, bool, int]:
+        return line.peak == change.peak, (line.number, line.source) in named, abs(line.delta)
 
-def _peak_rows(alive: Sequence[LiveMemory]) -> list[list[str]]:
-    rows = [["Line", "At the peak", "Allocated by"]]
-    rows += [
+    first, process = (
+        set(sorted(change.lines, key=weight, reverse=True)[:_ROWS]),
+        _shows_process(change),
+    )
+    rows: list[list[Cell]] = [
         [
-            _place(each.number, each.function),
-            format_size(each.size),
-            plain(each.source, _SOURCE_WIDTH),
+            _place(line),
+            f"{line.hits:,}",
+            *(
+                signed(delta) if delta else ""
+                for delta in [line.delta, *[line.process_delta] * process]
+            ),
+            format_size(line.peak),
+            _share(line.peak, change, RED if line.peak == change.peak else SKY),
+            Code(line.source),
         ]
-        for each in alive[:_ROWS_AT_PEAK]
+        for line in sorted(change.lines, key=lambda line: line not in first)
     ]
-    if rest := alive[_ROWS_AT_PEAK:]:
-        size = format_size(sum(each.size for each in rest))
-        rows.append(["", size, f"({plural(len(rest), 'other line')})"])
-    return rows
-
-
-def _failure(failed: FailedRequest) -> str:
-    request = "" if failed.size is None else f", which asked for {format_size(failed.size)} more"
-    place = _at(failed.number, failed.function)
-    return f"Out of memory {place}, `{plain(failed.source, _SOURCE_WIDTH)}`{request}."
+    header = ["Line", "Hits", "Change", *["Process"] * process, "Peak", "", "Source"]
+    return Table(header, rows, right=range(len(header) - 2), shown=_ROWS)
 
 
 def _remarks(change: MemoryChange) -> Iterator[str]:
+    if change.detailed is not None:
+        steps = change.detailed
+        runs = [
+            (a, b)
+            for a, b in zip(
+                (s for s in steps if s - 1 not in steps),
+                (s for s in steps if s + 1 not in steps),
+                strict=True,
+            )
+        ]
+        spans = [str(a) if a == b else f"{a} to {b}" for a, b in runs]
+        covered = f"step{'s' * (len(steps) > 1)} {' and '.join(spans)}" if steps else "the start"
+        growth = "growth, " if change.leak and change.leak.whole_run else ""
+        yield f"The parts and the lines are from {covered}. The {growth}change and peak are from the whole run."
+    if any(
+        each.source == OUTSIDE and each.size > (change.peak or 0) / 100 for each in change.at_peak
+    ):
+        yield "The peak came outside that detail, and what it added counts as other."
+    elif change.lines and not change.exact and change.detailed is None:
+        yield "Not every allocation was seen. A line's peak may be higher, and the parts are an estimate."
     if any(line.function for line in change.lines):
         yield "A line's figures include the functions that it calls."
     if _shows_process(change):
         yield "Process is the change in all of this kernel's RAM, with NumPy's and Python's."
-    if len(change.lines) > _ROWS:
-        yield f"{plural(len(change.lines) - _ROWS, 'line')} with smaller changes not shown."
-    if change.lines and not change.exact:
-        yield (
-            "Not every allocation was seen. A line's peak may be higher, "
-            "and what was alive at the peak is an estimate."
-        )
-    yield from (plain(note, 300) for note in change.notes)
+    yield from change.notes
 
 
-def _peak_label(device: DeviceChange) -> str:
-    top = max(device.curve, key=lambda point: point.high)
-    where = _at(top.line.number, top.line.function) if top.line else "at the start"
-    return f"{'peak' if device.exact else 'highest seen'} {format_size(top.high)} {where}"
-
-
-def _sparkline(device: DeviceChange) -> str:
-    highs = [point.high for point in device.curve]
-    cells = min(_SPARK_WIDTH, len(highs))
-    cuts = [len(highs) * cell // cells for cell in range(cells + 1)]
-    tops = [max(highs[cuts[cell] : cuts[cell + 1]]) for cell in range(cells)]
-    sparks = "".join(_SPARKS[top * (len(_SPARKS) - 1) // (max(highs) or 1)] for top in tops)
-    return f"{title(device.label)} {sparks} {_peak_label(device)}"
-
-
-def _drawing(device: DeviceChange) -> Html:
-    """Draw memory after each allocation and free. Hovering names the line."""
-    curve = device.curve
-    top = max(range(len(curve)), key=lambda index: curve[index].high)
-    step, scale = (_WIDTH - _LEFT - 8) / len(curve), (_BOTTOM - _TOP) / (curve[top].high or 1)
-
-    def area(levels: Sequence[int], opacity: float) -> str:
-        path = "".join(
-            f"V{_BOTTOM - level * scale:.1f}H{_LEFT + step * index:.1f}"
-            for index, level in enumerate(levels, 1)
-        )
-        paint = f'fill="{markup.SKY}" fill-opacity="{opacity}"'
-        return f'<path d="M{_LEFT} {_BOTTOM}{path}V{_BOTTOM}Z" {paint}/>'
-
-    def text(x: float, y: float, anchor: str, words: str, opacity: float = 0.7) -> str:
-        style = f'text-anchor="{anchor}" fill="currentColor" opacity="{opacity}"'
-        return f'<text x="{x:.1f}" y="{y}" {style}>{html.escape(plain(words))}</text>'
-
-    parts = [area([point.high for point in curve], 0.35), area([p.low for p in curve], 0.55)]
-    first = 0
-    for line, run in groupby(curve, key=lambda point: point.line):
-        highs = [point.high for point in run]
-        where = f"{_place(line.number, line.function)}  {plain(line.source, 48)}" if line else ""
-        # A notebook typesets what stands between dollar signs, even in a tooltip.
-        tip = html.escape(f"{format_size(max(highs))}  {where}".replace("$", "\uff04"))
-        parts.append(
-            f'<rect x="{_LEFT + step * first:.1f}" y="{_TOP}" width="{step * len(highs):.1f}" '
-            f'height="{_BOTTOM - _TOP}" fill-opacity="0"><title>{tip}</title></rect>'
-        )
-        first += len(highs)
-    x = _LEFT + step * (top + 0.5)
-    anchor = "start" if x < _LEFT + 110 else "end" if x > _WIDTH - 110 else "middle"
-    order = "each allocation and free, in order" if device.exact else "each change seen, in order"
-    parts += [
-        f'<path d="M{_LEFT} {_TOP}V{_BOTTOM}H{_WIDTH - 8}" fill="none" stroke="{markup.GREY}"/>',
-        f'<path d="M{x:.1f} {_TOP}V{_BOTTOM}" stroke="{markup.RED}" stroke-dasharray="3 3"/>',
-        f'<circle cx="{x:.1f}" cy="{_TOP}" r="3.5" fill="{markup.RED}"/>',
-        text(x, _TOP - 8, anchor, _peak_label(device), 1),
-        text(_LEFT - 6, _TOP + 4, "end", format_size(curve[top].high)),
-        text(_LEFT - 6, _BOTTOM, "end", "0"),
-        text(_WIDTH - 8, _HEIGHT - 5, "end", f"{title(device.label)}: {order}"),
-    ]
-    label = html.escape(f"Memory over the cell, {_peak_label(device)}")
-    return Html(
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}" '
-        f'style="width:{_WIDTH}px;max-width:100%;font-size:11px">{"".join(parts)}</svg>'
-    )
-
-
-@as_text.register
-def _text(change: MemoryChange) -> str:
-    lines = [plain(f"{name}: {figures} ({detail})") for name, figures, detail in _summary(change)]
-    lines = [*(lines or [_UNKNOWN]), *([_failure(change.failed)] if change.failed else [])]
-    lines += [_sparkline(device) for device in change.devices if device.curve]
-    if change.lines:
-        rows = _line_rows(change)
-        lines += ["", markup.text_table(rows, right=range(len(rows[0]) - 1))]
-    if change.at_peak:
-        lines += ["", markup.text_table(_peak_rows(change.at_peak), right=(0, 1))]
-    return "\n".join([*lines, *_remarks(change)])
-
-
-def _table(rows: Sequence[Sequence[str]], bars: Sequence[tuple[float, str]]) -> Html:
-    """Put a bar before the last column, which is source code."""
-    cells: list[list[object]] = [[*rows[0][:-1], "", rows[0][-1]]]
-    for (*figures, source), bar in zip(rows[1:], bars, strict=True):
-        code = muted(source) if not figures[0] else Html(f"<code>{escape(source)}</code>")
-        cells.append([*figures, markup.bar([bar]), code])
-    table = markup.html_table(cells, right=range(len(rows[0]) - 1))
-    return Html(f'<div style="margin:6px 0">{table}</div>')
-
-
-@as_html.register
-def _html(change: MemoryChange) -> str:
-    parts: list[str] = [
-        Html(f"{escape(name)}: <b>{escape(figures)}</b> {muted(f'({detail})')}")
-        for name, figures, detail in _summary(change)
-    ] or [_UNKNOWN]
-    if change.failed:
-        parts.append(Html(f"<b>{markup.prose(_failure(change.failed))}</b>"))
-    parts += [_drawing(device) for device in change.devices if device.curve]
-    peak = change.peak or 1
-    if change.lines:
-        peaks = [line.peak for line in _shown_lines(change)]
-        bars = [(each / peak, markup.RED if each == peak else markup.SKY) for each in peaks]
-        parts.append(_table(_line_rows(change), bars))
-    if alive := [each.size for each in change.at_peak]:
-        rows = _peak_rows(change.at_peak)
-        sizes = [*alive[:_ROWS_AT_PEAK], sum(alive[_ROWS_AT_PEAK:])][: len(rows) - 1]
-        parts.append(_table(rows, [(size / peak, markup.SKY) for size in sizes]))
-    return block(*parts, *(muted(markup.prose(each)) for each in _remarks(change)))
+@layout.register
+def _(change: MemoryChange) -> Blocks:
+    yield from _devices(change)
+    yield Paragraph(_moment(change), stripe=RED if change.failed else "")
+    yield roles(change)
+    yield Numbered(list(_findings(change)))
+    yield from _charts(change)
+    yield from (_allocators(change), _layers(change), _tensors(change))
+    yield Fold("Each line", [_lines(change)]) if change.layers else _lines(change)
+    yield from (Paragraph(Muted(each)) for each in _remarks(change))

@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbgpu.lines import SourceLine
-from nbgpu.memory.tracking.ledger import Ledger
+from nbgpu.analysis import parts
+from nbgpu.analysis.replay import Change, Context, Reading, Replay
+from nbgpu.record.source import Line
+from nbgpu.record.stacks import Place
 from nbgpu.units import GIB, MIB
 
 LINES = "{line.source: (line.hits, line.delta / unit, line.peak / unit) for line in m.lines}"
@@ -181,18 +183,20 @@ def test_a_script_is_followed_on_the_host(script, tmp_path):
         "print(m.exact, [(line.hits, round(line.delta / 2**27)) for line in m.lines[:3]])\n"
     )
     printed = script("import runpy; runpy.run_path('job.py')")
-    assert printed.strip() == "False [(1, 0), (1, 1), (30001, 0)]"
+    assert printed.strip() == "False [(1, 1), (30001, 0), (30000, 0)]"
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 5), st.integers(1, 99))), st.booleans())
 def test_what_was_alive_adds_up_to_the_peak_which_the_curve_keeps(toggles, with_addresses):
-    ledger, sizes, levels = Ledger(), {}, [7]
-    ledger.open("pool", 7)
+    pool, sizes, levels, facts = ("library", "device"), {}, [7], []
     for number, address, size in toggles * 40:
         size = -sizes.pop(address) if address in sizes else sizes.setdefault(address, size)
         levels.append(levels[-1] + size)
-        line = SourceLine("cell", number, "", "")
-        ledger.run((line,), [("pool", address if with_addresses else None, size)])
-    assert sum(ledger.at_peak.values()) == ledger.peak == max(levels)
-    assert max((point.high for point in ledger.curve.points), default=7) == ledger.peak
-    assert len(ledger.curve.points) <= 400 and ledger.deltas.total() == levels[-1] - 7
+        fact = Change(pool, address, size) if with_addresses else Reading(pool, levels[-1])
+        facts.append((Context(Place((Line("cell", number, ""),))), fact))
+    replay = Replay({pool: 7}, facts)
+    index = replay.peak_index(in_detail=True)
+    live = parts.live_at(replay, index, max(levels), ())
+    assert sum(each.size for each in live) == replay.levels[index] == max(levels)
+    assert max(point.high for point in replay.curve()) == max(levels)
+    assert len(replay.curve()) <= 400 and replay.deltas.total() == levels[-1] - 7

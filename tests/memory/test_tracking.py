@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbgpu import UsageError, track_memory
+from nbgpu.analysis.ledger import Ledger, Levels
 from nbgpu.frameworks.pools import PoolStats
-from nbgpu.memory.tracking.peaks import Levels, combine, pool_levels
 from nbgpu.units import GIB, MIB
 
 CUPY = "import cupy, nbgpu\ndef take(gib): return cupy.empty(gib << 30, 'u1')"
@@ -186,16 +186,13 @@ def test_torchs_peak_is_exact_on_every_run_and_its_counters_are_left_alone(gpu_n
     assert notebook.value("agree") == [True] * 8
 
     # More allocations than the ring holds, with the peak in the middle.
-    notebook.run(
-        "from nbgpu.frameworks.torch import peak\ntorch_peak.RING_ENTRIES = 12_000; take(50);"
-    )
+    notebook.run("from nbgpu.frameworks.torch import peak\npeak.RING_ENTRIES = 12_000; take(50);")
     notebook.run("""
-        %%gpumem -v m
-        from nbgpu.frameworks.torch.peak import _RING
-        for number in range(15_000):
-            torch.empty(2**28 * (7 if number == 7777 else 1), device="cuda")
-            if number % 1000 == 0:
-                _RING.watches[0].keep_up()  # as its thread does, unless the machine is busy
+        with nbgpu.track_memory() as m:
+            for number in range(15_000):
+                torch.empty(2**28 * (7 if number == 7777 else 1), device="cuda")
+                if number % 1000 == 0:
+                    m._poll()  # as its thread does, unless the machine is busy
     """)
     assert notebook.value(FIGURES) == (0, 8 * GIB, True)
     reply = notebook.run("""
@@ -246,7 +243,7 @@ def test_on_the_host_it_follows_the_process(kernel):
 def test_a_host_peak_too_short_to_sample_counts_if_it_is_a_record(script):
     code = """
         import nbgpu
-        from nbgpu.memory.tracking.peaks import resident_record
+        from nbgpu.memory.process import resident_record
         size = resident_record() + 2**26
         with nbgpu.track_memory() as m:
             b"x" * size
@@ -271,25 +268,34 @@ def test_the_figures_are_not_there_before_the_block_ends():
     )
 
 
+def levels_of(first, *readings):
+    ledger = Ledger(first)
+    for pools in readings:
+        ledger.read(pools)
+    return ledger.levels([pool.key for pool in readings[-1]])
+
+
 @given(st.integers(0, 9), st.lists(st.integers(0, 9), min_size=2), st.none() | st.integers(0, 9))
 def test_a_counters_verdict_is_never_too_high_and_exact_only_when_right(earlier, levels, reset_at):
-    before = PoolStats("", "", levels[0], None, max(earlier, levels[0]), 50)
+    before = PoolStats("pool", "", levels[0], None, max(earlier, levels[0]), 50)
     ever = 50 + sum(max(0, later - level) for level, later in pairwise(levels))
     counter = max(before.peak, *levels)
     if reset_at is not None and max(levels) <= before.peak:  # the user resets the counter
         counter = max(levels[min(reset_at, len(levels) - 1) :])
-    found = pool_levels(before, PoolStats("", "", levels[-1], None, counter, ever), None, 0)
+    found = levels_of([before], [PoolStats("pool", "", levels[-1], None, counter, ever)])
     assert found.peak == max(levels) if found.exact else found.peak <= max(levels)
 
 
 def test_a_new_record_below_a_sample_is_not_exact():
-    reset_since = PoolStats("", "", 0, None, peak=2)
-    assert pool_levels(None, reset_since, None, polled=5) == Levels(0, 0, 5, exact=False)
+    sample, reset_since = PoolStats("pool", "", 5, None), PoolStats("pool", "", 0, None, peak=2)
+    assert levels_of([], [sample], [reset_since]) == Levels(0, 0, 5, exact=False)
 
 
 def test_two_pools_peaks_are_not_added():
-    assert combine([Levels(0, 0, 5, True), Levels(0, 0, 4, True)]) == Levels(0, 0, 5, False)
-    assert combine([Levels(0, 0, 5, True), Levels(4, 4, 4, True)]) == Levels(4, 4, 9, True)
+    first, second = PoolStats("a", "", 0, None, peak=5), PoolStats("b", "", 0, None, peak=4)
+    assert levels_of([], [first, second]) == Levels(0, 0, 5, exact=False)
+    steady = PoolStats("b", "", 4, None, peak=4, allocated_ever=4)
+    assert levels_of([steady], [first, steady]) == Levels(4, 4, 9, exact=True)
 
 
 @pytest.mark.needs("ziglang")

@@ -51,6 +51,10 @@ class Adapter(Timed, Pooled, Searchable, Bindable):
     def pools(self) -> list[PoolStats]:
         return [PoolStats(self.name, uuid_of(i), *sizes) for i, sizes in self._holdings().items()]
 
+    def limit(self, device: str) -> int | None:
+        with current_context(ordinal_of(device)):
+            return min(filter(None, (p.get_limit() for p in self._memory_pools())), default=None)
+
     def release_cache(self) -> None:
         for ordinal in active_devices():
             with current_context(ordinal):

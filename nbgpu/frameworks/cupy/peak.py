@@ -18,7 +18,7 @@ class HookWatch(PeakWatch):
         self._pools = pools
         self._in_use = Counter({ordinal: in_use for ordinal, (in_use, _) in start.items()})
         self._reserved = Counter({ordinal: reserved for ordinal, (_, reserved) in start.items()})
-        self._peaks = Counter(self._in_use)
+        self._peaks: Counter[int] = Counter()
 
     def hook(self, base: type) -> Any:
         """Return a `MemoryHook` that reports here. Its name is unique, so that watches nest."""
@@ -45,17 +45,17 @@ class HookWatch(PeakWatch):
             self.exact = False
         if actual > self._peaks[device_id]:
             self._peaks[device_id] = actual
-        if self.changes is not None:
+        if self.listed is not None:
             self.note(uuid_of(device_id), mem_ptr, mem_size)
 
     def _returned(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
         self._in_use[device_id] -= mem_size
-        if self.changes is not None:
+        if self.listed is not None:
             self.note(uuid_of(device_id), mem_ptr, -mem_size)
 
     def finish(self, end: Holdings) -> None:
         """The peak is exact if the allocations that were seen explain what the pools hold now."""
-        self.peaks = {uuid_of(ordinal): peak for ordinal, peak in self._peaks.items()}
+        self.peaks = Counter({uuid_of(ordinal): peak for ordinal, peak in self._peaks.items()})
         self.exact &= all(
             in_use == self._in_use[ordinal] and reserved <= self._reserved[ordinal]
             for ordinal, (in_use, reserved) in end.items()

@@ -1,21 +1,22 @@
-"""The exact peak of PyTorch's CUDA allocator, without resetting its counter.
+"""The peak of PyTorch's CUDA allocator, without resetting its counter.
 
 The counter shows a peak only if it is a record. For the rest, the allocator writes each
 allocation to a ring buffer, which is replayed piece by piece before it wraps. Reading the ring
-costs more than writing it, so a piece is skipped when the counter shows that it hides nothing.
+costs more than writing it, so that ends when the block reaches the record.
 """
 
-import gc
 import inspect
 import threading
 import time
 from bisect import bisect_right, insort
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from nbgpu import log
+from nbgpu.frameworks.heap import collector_paused
 from nbgpu.frameworks.ordinals import uuid_of
 from nbgpu.frameworks.pools import PeakWatch
 from nbgpu.hardware.cuda import active_devices
@@ -25,15 +26,11 @@ RING_ENTRIES = 200_000
 _FIRST_PIECE = 4000  # a loop that runs again reaches its old record at once, which ends the reading
 _FILL = 0.7
 _ROUNDING = 512
-# Calls with which the user's code changes what a watch reads.
-_RECORDS = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
-_RESETS_SUMS = ("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
-_RESETS_PEAK = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
+_STARTS_RECORDING = ("_record_memory_history_impl", "_record_memory_history_legacy")
 
 
 class _Counters(NamedTuple):
-    in_use: int = 0
-    peak: int = 0
+    record: int = 0
     allocated: int = 0  # bytes, ever
     events: int = 0  # allocations and frees, ever
 
@@ -46,8 +43,11 @@ class _Checkpoint(NamedTuple):
     before: dict[int, _Counters]  # by ordinal; other threads may allocate between the two
     after: dict[int, _Counters]
 
+    def on(self, ordinal: int) -> list[Any]:
+        return [segment for segment in self.segments if segment["device"] == ordinal]
+
     def position(self, entries: list[Any], ordinal: int) -> int | None:
-        active = sum(s["active_size"] for s in self.segments if s["device"] == ordinal)
+        active = sum(segment["active_size"] for segment in self.on(ordinal))
         began, ended = self.times_us
         distances = [
             (max(began - entry["time_us"], entry["time_us"] - ended, 0), index)
@@ -57,10 +57,10 @@ class _Checkpoint(NamedTuple):
         return min(distances)[1] if distances else None
 
 
-def replay(
+def _sizes(
     segments: Iterable[Any], entries: Iterable[Any], settings: dict[str, Any]
-) -> Iterator[tuple[int, int]]:
-    """Yield the address and size of each allocation, and of each free with its size negated.
+) -> Iterator[int]:
+    """Yield the size of each allocation, and that of each free, negated.
 
     Entries give the size that was asked for, and the counters that of the block. A large block
     takes in the free space after it, unless that is enough for another large block.
@@ -88,217 +88,122 @@ def replay(
                     size = room if room - size <= MIB or size >= never_splits else size
                 edges.insert(following, address)
             sizes[address] = size
-            yield address, size
+            yield size
         elif action == "free_requested":
             size = sizes.pop(entry["addr"], 0)
             if size > MIB:
                 del edges[bisect_right(edges, entry["addr"]) - 1]
-            yield entry["addr"], -size
+            yield -size
         elif action == "segment_alloc":
             insort(edges, entry["addr"] + entry["size"])
         elif action == "segment_free":
             del edges[bisect_right(edges, entry["addr"] + entry["size"]) - 1]
 
 
-class _Ring:
-    """The process has one ring. Nested watches share it, and the user's recording comes first."""
-
-    def __init__(self) -> None:
-        self.watches: list[_Watch] = []
-        self.ours = False
-        self.entries_per_event = 1.0
-        self.lock = threading.RLock()
-        self._patches = ExitStack()
-        self._paused = False
-
-    def join(self, watch: "_Watch", torch: Any) -> None:
-        self.watches.append(watch)
-        if len(self.watches) > 1:
-            return
-        self._torch, native = torch, vars(torch._C)
-        self._start()
-        for name in filter(native.__contains__, (*_RECORDS, *_RESETS_SUMS, *_RESETS_PEAK)):
-            around = self._distrusting_counter if name in _RESETS_PEAK else self._between_pieces
-            self._patches.callback(setattr, torch._C, name, native[name])
-            setattr(torch._C, name, around()(native[name]))
-
-    def leave(self, watch: "_Watch") -> None:
-        with self.lock:
-            self.watches = [other for other in self.watches if other is not watch]
-            if not self.watches:
-                self._patches.close()
-                self._stop()
-
-    def _start(self) -> None:
-        record = self._torch.cuda.memory._record_memory_history
-        if not self._torch._C._cuda_isHistoryEnabled():
-            can_skip = "skip_actions" in inspect.signature(record).parameters
-            skip = {"skip_actions": ["free_completed"]} if can_skip else {}
-            self.ours, self.entries_per_event = True, 1 if can_skip else 1.5
-            record("all", context=None, stacks="python", max_entries=RING_ENTRIES, **skip)
-
-    def _stop(self) -> None:
-        if self.ours:
-            self.ours = False
-            self._torch.cuda.memory._record_memory_history(None)  # which empties the ring
-
-    @contextmanager
-    def _between_pieces(self) -> Iterator[None]:
-        """Give up the ring for a call of the user's, and go on with whichever ring that leaves."""
-        with self.lock, ExitStack() as stack:
-            if self.watches and not self._paused:  # our own starts and stops come here too
-                stack.callback(self._resume)
-                self._paused = True
-                with log.suppressed("handing over the allocation history"):
-                    for watch in self.watches:
-                        watch.read_piece()
-                self._stop()
-            yield
-
-    def _resume(self) -> None:
-        try:
-            with log.suppressed("resuming the allocation history"):
-                self._start()
-                for watch in self.watches:
-                    watch.resume()
-        finally:
-            self._paused = False
-
-    @contextmanager
-    def _distrusting_counter(self) -> Iterator[None]:
-        for watch in self.watches:
-            watch.counter_reset = True
-        yield
-
-
-_RING = _Ring()
-
-
 class _Watch(PeakWatch):
+    """The process has one ring. If another watch or the user has started it, it is only read."""
+
+    lists = False
+
     def __init__(self, torch: Any) -> None:
-        super().__init__()
-        self._torch = torch
-        self.counter_reset = False
-        self._piece = _FIRST_PIECE
-        self._missed: set[int] = set()  # ordinals on which a piece could not be replayed
-        self._steps: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
-        self._step_of: defaultdict[int, int] = defaultdict(int)
+        super().__init__(exact=False)
+        self._torch, self._ring, self._lock = torch, ExitStack(), threading.RLock()
+        self._start: _Checkpoint | None = None  # of the piece, while the ring is being read
+        self._piece, self._long_piece = _FIRST_PIECE, RING_ENTRIES * _FILL / 1.5
 
     def begin(self) -> None:
-        self._checkpoint = self._take_checkpoint()
-        self._first = self._checkpoint.after
-        self._events = defaultdict(int, {i: first.events for i, first in self._first.items()})
-        self.peaks = {uuid_of(ordinal): first.in_use for ordinal, first in self._first.items()}
+        if self._torch.cuda.get_allocator_backend() != "native":
+            return
+        if not self._torch._C._cuda_isHistoryEnabled():
+            self._start_ring()
+        self._start, self.exact = self._checkpoint(), True
+        self._first = self._start.after
 
-    def resume(self) -> None:
-        """Begin a new piece, as the ring may have been emptied or the sums reset."""
-        paused, self._checkpoint = self._checkpoint, self._take_checkpoint()
-        for ordinal, now in self._checkpoint.after.items():
-            if now.events not in (0, paused.before.get(ordinal, _Counters()).events):
-                self._missed.add(ordinal)  # another thread allocated meanwhile
-            self._events[ordinal] = now.events
-            while self._steps[ordinal]:
-                self._step_of[ordinal] = self._steps[ordinal].popleft()[1]
+    def _start_ring(self) -> None:
+        memory = self._torch.cuda.memory
+        record, skip = memory._record_memory_history, {}
+        if "skip_actions" in inspect.signature(record).parameters:
+            skip, self._long_piece = {"skip_actions": ["free_completed"]}, RING_ENTRIES * _FILL
+        self._ring.callback(record, None)
+        record("all", context=None, stacks="python", max_entries=RING_ENTRIES, **skip)
+        # Nothing tells whose recording is on, and the user's must not end with this block.
+        for name in _STARTS_RECORDING:
+            self._ring.callback(setattr, memory, name, getattr(memory, name))
+            setattr(memory, name, partial(self._hand_over, getattr(memory, name)))
+
+    def _hand_over(self, record: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        self.close()
+        record(*arguments, **options)
+        with self._lock:
+            self._start = self._checkpoint() if self.exact else None
+
+    def close(self) -> None:
+        with self._lock, self._ring:
+            self._read_piece()
+            self._start = None
 
     def _counters(self) -> dict[int, _Counters]:
         found = {}
         for ordinal in active_devices():
-            stats = self._torch._C._cuda_memoryStats(ordinal)
+            stats = self._torch.cuda.memory_stats_as_nested_dict(ordinal)
             size, count = stats["allocated_bytes"]["all"], stats["allocation"]["all"]
             events = count["allocated"] + count["freed"]
-            found[ordinal] = _Counters(size["current"], size["peak"], size["allocated"], events)
+            found[ordinal] = _Counters(size["peak"], size["allocated"], events)
         return found
 
-    def _take_checkpoint(self) -> _Checkpoint:
+    def _checkpoint(self) -> _Checkpoint:
         before, began = self._counters(), time.time()
         found = segments(self._torch)
         return _Checkpoint(found, (began * 1e6, time.time() * 1e6), before, self._counters())
 
-    def mark(self, step: int) -> None:
-        for ordinal, now in self._counters().items():
-            self._steps[ordinal].append((now.events, step))
-
     def keep_up(self) -> None:
-        # The user's own ring does not wrap by default, and their stacks are slow to read.
-        if _RING.ours:
-            now, then = self._counters().values(), self._checkpoint.after.values()
-            if sum(c.events for c in now) - sum(c.events for c in then) >= self._piece:
-                # Each reading copies the whole ring, so let it fill as far as is safe.
-                self._piece = int(RING_ENTRIES * _FILL / _RING.entries_per_event)
-                self.read_piece()
+        with self._lock:
+            if self._start is None:
+                return
+            now, then = self._counters(), self._start.after
+            if (
+                sum(c.events for c in now.values()) - sum(c.events for c in then.values())
+                < self._piece
+            ):
+                return
+            self._piece = int(self._long_piece)  # each reading copies the whole ring
+            self._read_piece()
+            if all(self._at_record(*each) for each in now.items()):
+                self._start, self.exact = None, False  # the counter tells the rest
 
-    def collect(self) -> None:
-        self.read_piece()
+    def _at_record(self, ordinal: int, now: _Counters) -> bool:
+        first = self._first.get(ordinal, _Counters())
+        return now == first or first.record <= now.record <= self.peaks[uuid_of(ordinal)]
 
-    def _counter_tells(self, ordinal: int, now: _Counters) -> bool:
-        """Return whether the counter is the peak: it has risen, or the block has reached it."""
-        old_record = self._first.get(ordinal, _Counters()).peak
-        reached = now.peak > old_record or now.peak <= self.peaks.get(uuid_of(ordinal), 0)
-        return reached and not self.counter_reset
+    def _read_piece(self) -> None:
+        start = self._start
+        if start is None or self._counters() == start.before:
+            return
+        exact, self.exact, self._start = self.exact, False, None  # in case the reading fails
+        with collector_paused():  # or it scans the new entries over and over
+            end, ring = self._checkpoint(), self._torch.cuda.memory._snapshot()
+        for ordinal, now in end.after.items():
+            if now != start.before.get(ordinal, _Counters()):
+                exact &= self._replay(ordinal, start, end, ring)
+        self.exact, self._start = exact, end if exact else None
 
-    def read_piece(self) -> None:
-        """Account for all that has happened since the last checkpoint."""
-        with _RING.lock:
-            start, end = self._checkpoint, self._take_checkpoint()
-            snapshot = None
-            for ordinal, now in end.after.items():
-                uuid, then = uuid_of(ordinal), start.before.get(ordinal, _Counters())
-                peak = now.peak if self._counter_tells(ordinal, now) else now.in_use
-                self.peaks[uuid] = peak = max(peak, self.peaks.get(uuid, 0))
-                if self._counter_tells(ordinal, now) and self.changes is None:
-                    self._missed.discard(ordinal)
-                elif now == then:
-                    continue
-                elif self.changes is not None or not (
-                    0 < now.allocated - then.allocated <= peak - then.in_use
-                ):
-                    snapshot = snapshot or self._read_ring()
-                    if not self._replay(ordinal, start, end, snapshot):
-                        log.debug("PyTorch's allocation history is incomplete on cuda:%d", ordinal)
-                        self._missed.add(ordinal)
-                        self._events[ordinal] = now.events
-            self._checkpoint, self.exact = end, not self._missed
-
-    def _read_ring(self) -> Any:
-        collecting = gc.isenabled()
-        gc.disable()  # or it scans the new entries over and over, which doubles the cost
-        try:
-            return self._torch.cuda.memory._snapshot()
-        finally:
-            if collecting:
-                gc.enable()
-
-    def _replay(self, ordinal: int, start: _Checkpoint, end: _Checkpoint, snapshot: Any) -> bool:
+    def _replay(self, ordinal: int, start: _Checkpoint, end: _Checkpoint, ring: Any) -> bool:
         """Return whether the piece was all there, and agrees with the counters."""
-        entries, uuid = snapshot["device_traces"][ordinal], uuid_of(ordinal)
+        entries, uuid = ring["device_traces"][ordinal], uuid_of(ordinal)
         first, last = start.position(entries, ordinal), end.position(entries, ordinal)
         if first is None or last is None:
+            log.debug("PyTorch's allocation history is incomplete on cuda:%d", ordinal)
             return False
-        own = [segment for segment in start.segments if segment["device"] == ordinal]
-        changes = list(replay(own, entries[first:last], snapshot.get("allocator_settings", {})))
+        settings = ring.get("allocator_settings", {})
+        sizes = list(_sizes(start.on(ordinal), entries[first:last], settings))
+        level, final = (sum(s["allocated_size"] for s in at.on(ordinal)) for at in (start, end))
+        self.peaks[uuid] = max(self.peaks[uuid], *accumulate(sizes, initial=level))
         then, now = start.after.get(ordinal, _Counters()), end.before.get(ordinal, _Counters())
-        if len(changes) < now.events - then.events:
-            return False
-        level = peak = sum(segment["allocated_size"] for segment in own)
-        allocated = 0
-        for _, size in changes:
-            level += size
-            if size > 0:
-                allocated, peak = allocated + size, max(peak, level)
-        self.peaks[uuid] = max(self.peaks[uuid], peak)
-        if self.changes is not None:
-            self._report(ordinal, changes)
-        final = sum(s["allocated_size"] for s in end.segments if s["device"] == ordinal)
-        return level == final and allocated >= now.allocated - then.allocated
-
-    def _report(self, ordinal: int, changes: list[tuple[int, int]]) -> None:
-        steps, uuid = self._steps[ordinal], uuid_of(ordinal)
-        for event, (address, size) in enumerate(changes, self._events[ordinal]):
-            while steps and steps[0][0] <= event:
-                self._step_of[ordinal] = steps.popleft()[1]
-            self.step = self._step_of[ordinal]
-            self.note(uuid, address, size)
-        self._events[ordinal] += len(changes)
+        return (
+            level + sum(sizes) == final
+            and len(sizes) >= now.events - then.events
+            and sum(size for size in sizes if size > 0) >= now.allocated - then.allocated
+        )
 
 
 def segments(torch: Any) -> list[Any]:
@@ -308,14 +213,28 @@ def segments(torch: Any) -> list[Any]:
     return list(snapshot(include_traces=False) if can_omit else snapshot())
 
 
+@cache
+def _waiting_for_cuda(torch: Any) -> list[_Watch]:
+    """Return a list of watches that begin when PyTorch starts CUDA."""
+    waiting: list[_Watch] = []
+
+    def begin() -> None:
+        with log.suppressed("starting the allocation history"):  # or CUDA would fail to start
+            for each in waiting:
+                each.begin()
+
+    torch.cuda._lazy_call(begin)
+    return waiting
+
+
 @contextmanager
 def watch(torch: Any) -> Iterator[PeakWatch]:
-    """CUDA must have started, with the native allocator."""
     watching = _Watch(torch)
-    try:
-        _RING.join(watching, torch)
-        watching.begin()
+    with ExitStack() as stack:
+        stack.callback(watching.close)
+        if torch.cuda.is_initialized():
+            watching.begin()
+        else:
+            _waiting_for_cuda(torch).append(watching)
+            stack.callback(_waiting_for_cuda(torch).remove, watching)
         yield watching
-        watching.read_piece()
-    finally:
-        _RING.leave(watching)

@@ -1,12 +1,16 @@
 """PyTorch's allocators."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any
 
 from nbgpu import log
+from nbgpu.frameworks import heap
+from nbgpu.frameworks.arrays import ACTIVATIONS
 from nbgpu.frameworks.ordinals import ordinal_of
-from nbgpu.frameworks.pools import PeakWatch, Pooled, PoolStats, Segment
+from nbgpu.frameworks.pools import Held, PeakWatch, Pooled, PoolStats, Segment
 from nbgpu.frameworks.torch.arrays import TorchArrays
 from nbgpu.hardware.cuda import active_devices
 
@@ -43,10 +47,18 @@ class TorchPools(Pooled, TorchArrays):
             in_use["current"],
             stats["reserved_bytes"]["all"]["current"],
             in_use["peak"],
-            allocated_ever=in_use["allocated"] or None,
+            allocated_ever=in_use["allocated"] if self.can_poll() else None,
             padding=in_use["current"] - requested,
             stuck=stats["inactive_split_bytes"]["all"]["current"],
+            reserved_ever=stats["reserved_bytes"]["all"]["allocated"],
+            blocks=stats["allocation"]["all"]["current"],
         )
+
+    def limit(self, device: str) -> int | None:
+        cuda, ordinal = self.library.cuda, ordinal_of(device)
+        fraction = cuda.get_per_process_memory_fraction(ordinal)
+        total = cuda.get_device_properties(ordinal).total_memory
+        return int(fraction * total) if fraction < 1 else None
 
     def can_poll(self) -> bool:
         # The other backend's statistics change the calling thread's device.
@@ -66,29 +78,37 @@ class TorchPools(Pooled, TorchArrays):
         listed = peak.segments(self.library)
         return [part for each in listed if each["device"] == ordinal for part in _segments(each)]
 
+    def held(self, owners: Iterable[Any] | None = None) -> dict[int, Held]:
+        torch = self.library
+        if owners is None:
+            values = heap.instances(heap.with_subclasses(torch.Tensor, torch.optim.Optimizer))
+        else:
+            values = list(owners)
+            models = [each for each in values if isinstance(each, torch.nn.Module)]
+            values += [weight for each in models for weight in torch.nn.Module.parameters(each)]
+
+        def tensors(found: Iterable[Any]) -> list[Any]:
+            return [each for each in found if issubclass(type(each), torch.Tensor)]
+
+        saved = tensors(chain(*self.saved_in(map(self.graph, tensors(values)))))
+        described = {
+            at: each._replace(role=ACTIVATIONS) for at, each in self.describe(saved).items()
+        }
+        for address, each in self.describe(values).items():
+            if each.role or address not in described:
+                described[address] = each
+        held = {}
+        for tensor in tensors(
+            [*values, *saved, *(each for v in values for _, each in self.roles(v))]
+        ):
+            with log.suppressed("sizing a tensor"):
+                for storage in self._untyped_storages(tensor):
+                    if storage.device.type in ("cpu", "cuda") and (at := storage.data_ptr()):
+                        place, size = self._device(storage.device), storage.nbytes()
+                        held[at] = Held(place, size, described.get(at), weakref.ref(storage))
+        return held
+
     def watch_peak(self) -> AbstractContextManager[PeakWatch | None]:
-        # Until CUDA has started the counter is at 0, and so tells the peak by itself.
-        if not self.can_poll():
-            return nullcontext()
         from nbgpu.frameworks.torch import peak
 
         return peak.watch(self.library)
-
-    def watch_host(self) -> AbstractContextManager[PeakWatch | None]:
-        from nbgpu.frameworks.torch import host, profiler
-
-        if profiler._in_use(self.library):
-            return nullcontext(PeakWatch(exact=False))
-        return host.watch(self.library, self._on_host(host.live_tensors(self.library)))
-
-    def _on_host(self, tensors: list[Any]) -> Iterator[Any]:
-        """Yield the storages on the host of these tensors, their gradients and their graphs."""
-        nodes = [node for node in map(self.graph, tensors) if node is not None]
-        held = [each for tensor in tensors for each in self.attachments(tensor)]
-        held += [each for saved in self.saved_in(nodes) for each in saved]
-        tensors += [each for each in held if issubclass(type(each), self.library.Tensor)]
-        while tensors:  # emptied, so that the list keeps nothing alive
-            with log.suppressed("sizing a tensor"):
-                for storage in self._untyped_storages(tensors.pop()):
-                    if storage.device.type == "cpu" and storage.data_ptr():
-                        yield storage

@@ -46,7 +46,7 @@ class Adapter(Timed, Pooled, Searchable):
     def watch_peak(self) -> Iterator[PeakWatch]:
         pool = self._device.pool
         with pool.lock:
-            watch = PeakWatch({CPU: pool.in_use})
+            watch = PeakWatch()
             pool.watches = [*pool.watches, watch]
         try:
             yield watch

@@ -1,0 +1,85 @@
+"""Predicts a peak at any size from runs at a few.
+
+A line through the runs' peaks fails, because the peak moves as the size grows: from the optimizer
+to the activations, say. So the bytes in use after each allocation get a curve of their own, and
+the peak is the highest of those.
+"""
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from nbgpu.analysis.replay import Replay
+
+LARGEST = 2**40
+
+# Bytes in use after each allocation of one run, under a name that it has in the others too.
+Levels: TypeAlias = Mapping[Hashable, int]
+
+
+class Curve(NamedTuple):
+    """A parabola, since attention's cost is the square of a sequence's length."""
+
+    fixed: float
+    linear: float
+    square: float = 0
+
+    def at(self, size: int) -> float:
+        return self.fixed + size * (self.linear + size * self.square)
+
+
+def named_levels(replay: Replay) -> dict[Hashable, int]:
+    """An operator may allocate more often at another size, so positions would not do as names."""
+    levels: dict[Hashable, int] = {}
+    seen: Counter[Hashable] = Counter()
+    for block in replay.blocks:
+        if (made := block.made) and made.detail and not block.old:
+            name = made.step, made.line, made.layers, made.place.phase, made.operator
+            levels[name, seen[name]] = replay.levels[block.born]
+            seen[name] += 1
+    return levels
+
+
+def _through(sizes: Sequence[int], levels: Sequence[int]) -> Curve:
+    """Return a curve through up to three points that never falls or flattens, as memory does not."""
+    (first, *_), last = sizes, sizes[-1]
+    slope = square = 0.0
+    if len(sizes) > 1:
+        slope = max(0, (levels[-1] - levels[-2]) / (last - sizes[-2]))
+    if len(sizes) > 2:
+        earlier = (levels[1] - levels[0]) / (sizes[1] - first)
+        square = min(max(0, (slope - earlier) / (last - first)), slope / (sizes[1] + last))
+        slope -= square * (sizes[1] + last)
+    return Curve(levels[-1] - last * (slope + last * square), slope, square)
+
+
+def curves(runs: Mapping[int, Levels]) -> tuple[Curve, ...]:
+    """Return the curves that are the highest at some size.
+
+    They go through the smallest run and the two largest: blocks are rounded up, and only runs
+    that lie far apart tell growth from rounding.
+    """
+    sizes = sorted({min(runs), *sorted(runs)[-2:]})
+    shared = set.intersection(*(set(runs[size]) for size in sizes))
+    every = sorted({_through(sizes, [runs[size][name] for size in sizes]) for name in shared})
+    grid = {*runs, *(round(2 ** (step / 4)) for step in range(4 * LARGEST.bit_length()))}
+    return tuple(sorted({max(every, key=lambda curve: curve.at(size)) for size in grid}))
+
+
+def predict(found: Sequence[Curve], size: int) -> int:
+    return round(max(curve.at(size) for curve in found))
+
+
+def largest_within(found: Sequence[Curve], room: float) -> int:
+    """Return the largest size whose peak is at most `room`: from 0 for none, up to LARGEST."""
+    return bisect_right(range(1, LARGEST + 1), room, key=lambda size: predict(found, size))
+
+
+def next_size(tried: Sequence[int], goal: int) -> int:
+    """Return the size to run next on the way up to `goal`, which is only as good as the runs."""
+    top = max(tried)
+    if goal <= 16 * top:
+        return goal
+    return math.isqrt(top * goal) if len(tried) < 3 else goal // 4

@@ -1,0 +1,224 @@
+"""Records a run, and explains its memory: the lines, the parts of the peak, and what leaks."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from traceback import walk_tb
+from typing import Any
+
+import numpy as np
+
+from nbgpu.analysis import leaks, parts
+from nbgpu.analysis.curves import named_levels
+from nbgpu.analysis.ledger import PROCESS, Key, Ledger
+from nbgpu.analysis.replay import LineMemory, Replay
+from nbgpu.analysis.wording import left_out
+from nbgpu.frameworks.base import CPU
+from nbgpu.frameworks.landmarks import FORWARD
+from nbgpu.frameworks.out_of_memory import ran_out, requested
+from nbgpu.frameworks.pools import PeakWatch, Pooled, PoolStats
+from nbgpu.holders.paths import path_to
+from nbgpu.memory.change import FailedRequest, MemoryChange
+from nbgpu.memory.detail import Detail
+from nbgpu.memory.process import room_on
+from nbgpu.monitor.usage import DeviceMemory
+from nbgpu.record.recorder import recording
+from nbgpu.record.recording import Recording
+from nbgpu.record.source import Line
+from nbgpu.record.stacks import users_frame
+from nbgpu.units import MIB
+
+_MOST_STEPS = 8  # that are searched for a leak
+_SAME_PEAK = 0.99
+_NOTICEABLE = 16 * MIB  # in the resident set
+
+
+def _detailed_steps(run: Recording) -> list[int]:
+    """Return the steps that lay wholly in windows, counted from 0."""
+    ends = run.step_ends
+    starts = np.append(0, ends[:-1])[: len(ends)]
+    return np.flatnonzero(run.windows.within(starts, ends) > 0.99 * (ends - starts)).tolist()
+
+
+class ByLine:
+    """Follows a `with` block or, given the `namespace` that it runs in, a magic's cell."""
+
+    def __init__(
+        self,
+        follow: Collection[str] = (),
+        namespace: Mapping[str, Any] | None = None,
+        steps: range | None = None,
+    ) -> None:
+        self._follow, self._namespace, self._steps = follow, namespace, steps
+        self._detail: Detail | None = None
+
+    def again(self) -> "ByLine":
+        """Return one for another run, which holds nothing of this one."""
+        return ByLine(self._follow, self._namespace, self._steps)
+
+    def start(
+        self,
+        stack: ExitStack,
+        pools: Iterable[PoolStats],
+        watches: Callable[[], Mapping[Pooled, PeakWatch | None]],
+        *,
+        on_host: bool,
+    ) -> None:
+        self._run = stack.enter_context(
+            recording(memory=True, follow=self._follow, steps=self._steps)
+        )
+        self._detail = Detail(self._run, pools, watches, on_host=on_host)
+        self._run.subscribe(self._detail)
+        stack.callback(self._detail.finish)
+        self._watches = watches
+        self._variables = self._namespace or users_frame().f_globals
+        if self._namespace is None:
+            self._run.start(users_frame())
+
+    def sample(self, pools: Iterable[PoolStats]) -> None:
+        if detail := self._detail:
+            detail.sample(pools)
+
+    def stop(self) -> None:
+        self._run.stop_following()
+
+    def replay(self, ledger: Ledger, keys: Collection[Key]) -> list[Key]:
+        """Tell the ledger what the run's allocations show. Return the pools that the result counts."""
+        assert self._detail
+        start, self._facts = self._detail.start, self._detail.facts()
+        self._process = None
+        if (PROCESS, CPU) in start:
+            self._process = Replay({(PROCESS, CPU): start[PROCESS, CPU]}, self._facts)
+            on_host = {
+                key: size for key, size in start.items() if key[1] == CPU and key[0] != PROCESS
+            }
+            used = Replay(on_host, self._facts).used
+            keys = [key for key in keys if key[1] != CPU]
+            keys += (
+                [key for key in on_host if key in used or start[key]] if used else [(PROCESS, CPU)]
+            )
+        self._keys = [key for key in keys if key[0] != PROCESS or key[1] == CPU]
+        self.replayed = replay = Replay({key: start.get(key, 0) for key in self._keys}, self._facts)
+        for key in self._keys:
+            if key[1] == CPU and key[0] != PROCESS and key not in ledger:
+                ledger.open(PoolStats(*key, start[key], None))
+                ledger.read([PoolStats(*key, replay.pools[key], None)])
+        if all(watch.exact for watch in self._watches().values() if watch and watch.lists):
+            ledger.reach(replay.highest)
+            if self._detail.whole:
+                ledger.replayed(
+                    key
+                    for key in self._keys
+                    if key[0] in self._detail.listed and key not in replay.estimated
+                )
+        return list(keys)
+
+    def explain(
+        self, change: MemoryChange, devices: Sequence[DeviceMemory], error: BaseException | None
+    ) -> MemoryChange:
+        """Add to a result all that needs the lines."""
+        assert self._detail
+        run, replay = self._run.recording, self.replayed
+        change = replace(change, notes=(*change.notes, *left_out(run)), failed=self._failed(error))
+        if not self._keys or change.peak is None:
+            return replace(
+                change, notes=(*change.notes, "No library with a memory pool used the GPU.")
+            )
+        index, highest = (replay.peak_index(in_detail=each) for each in (True, False))
+        live = parts.live_at(replay, index, change.peak, run.tensors)
+        change = replace(
+            change,
+            lines=self._lines(change.peak),
+            at_peak=tuple(live),
+            roles=parts.by_role(live),
+            layers=parts.by_layer(replay, index, run.layers),
+            detailed=None if self._detail.whole else tuple(s + 1 for s in _detailed_steps(run)),
+            curve=replay.curve(),
+            trains=replay.trains,
+        )
+        # A later step can be higher by a loss that is kept. The detail still tells of the peak.
+        at = replay.contexts[index if replay.levels[index] >= _SAME_PEAK * change.peak else highest]
+        if replay.levels[highest] >= _SAME_PEAK * change.peak:
+            change = replace(change, line=at.line, phase=at.place.phase if at.detail else None)
+        if len(run.step_ends) > (run.step_kind == FORWARD):
+            step = at.step + 1 if change.line and at.step < len(run.step_ends) else None
+            change = self._with_growth(
+                replace(change, step=step, steps=len(run.step_ends)), devices
+            )
+        return change
+
+    def levels(self, device: str) -> dict[Hashable, int]:
+        """Return a device's level after each allocation, by a name that another run would give it."""
+        assert self._detail
+        start = {key: self._detail.start.get(key, 0) for key in self._keys if key[1] == device}
+        return named_levels(
+            self.replayed if len(start) == len(self._keys) else Replay(start, self._facts)
+        )
+
+    def _failed(self, error: BaseException | None) -> FailedRequest | None:
+        """Return the request behind an out-of-memory error, at the user's innermost line."""
+        if error is None or not ran_out(error):
+            return None
+        for frame, number in reversed(list(walk_tb(error.__traceback__))):
+            if (
+                source := self._run.recorder.reader.code(
+                    frame.f_code, frame.f_globals.get("__name__")
+                ).own
+            ) is not None:
+                return FailedRequest(requested(error), **source[number]._asdict())
+        return None
+
+    def _lines(self, peak: int) -> tuple[LineMemory, ...]:
+        """Return the block's own lines in order, then those of other cells and files."""
+        run, replay, process = self._run.recording, self.replayed, self._process
+        hits: Counter[Line] = Counter()
+        for place, count in zip(run.places, run.hits, strict=True):
+            hits.update(dict.fromkeys(place.lines[-1:], count))
+        outside = {context.line for context, _ in self._facts if not context.detail}
+        if len(outside) == 1 and (only := outside.pop()) and peak > max(replay.levels):
+            replay.peaks[only] = peak
+        files = list(dict.fromkeys(line.file for line in replay.peaks))
+        return tuple(
+            LineMemory(
+                **line._asdict(),
+                hits=max(1, hits[line]),
+                delta=replay.deltas[line],
+                peak=replay.peaks[line],
+                process_delta=process and process.deltas[line],
+            )
+            for line in sorted(replay.peaks, key=lambda line: (files.index(line.file), line.number))
+        )
+
+    def _with_growth(self, change: MemoryChange, devices: Sequence[DeviceMemory]) -> MemoryChange:
+        assert self._detail and change.steps
+        detail, replay, library = self._detail, self.replayed, self._keys[0][0]
+        steps = [step for step in _detailed_steps(self._run.recording) if step >= leaks.WARM_UP]
+        found, floors = leaks.cause(replay, steps[-_MOST_STEPS:]), detail.floors(self._keys)
+        growth, whole_run = leaks.growth(found, floors, listed=library in detail.listed)
+        if library == PROCESS and growth * change.steps < _NOTICEABLE:
+            growth = 0
+        elif not floors and not detail.whole and growth * change.steps > 4 * _NOTICEABLE:
+            # On the host only the resident set shows whether it went on after the window.
+            rise = leaks.slope([floor[:2] for floor in detail.floors([(PROCESS, CPU)])])
+            growth = growth if rise is None or rise > growth / 4 else 0
+        change = replace(change, growth=growth, floors=tuple(floor[:2] for floor in floors))
+        if not growth:
+            return change
+        device = max(change.devices, key=lambda each: each.delta)
+        reading = next(each for each in devices if each.uuid == device.uuid)
+        room = room_on(reading, device.start + device.delta)
+        first = (
+            level for level, at in zip(replay.levels, replay.contexts, strict=True) if not at.step
+        )
+        steps_left = room and max(0, room.size - device.peak) // growth
+        leak = leaks.Leak(steps_left=steps_left, first_peak=max(first), whole_run=whole_run)
+        if found and (made := found.block.made):
+            leak = replace(
+                leak,
+                line=made.line,
+                layer=made.layers[-1] if made.layers else None,
+                holder=path_to(found.addresses, device.uuid, self._variables),
+                concatenates=found.concatenates,
+            )
+        return replace(change, leak=leak)
