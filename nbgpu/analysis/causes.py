@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbgpu.analysis import tables
-from nbgpu.analysis.idle import DISPATCH_GAP_S, Idleness
+from nbgpu.analysis.idle import DISPATCH_GAP_S, TIME_SLICE_S, Idleness
 from nbgpu.analysis.steps import cover_of
 from nbgpu.frameworks import landmarks
 from nbgpu.frameworks.capture import COPY, KERNEL, WAIT
@@ -20,7 +20,6 @@ from nbgpu.record.stacks import Place
 SMALLEST_SHARE = 0.1  # of a step, for a cause to be listed
 BUSY_SHARE = 0.7  # of a step; from here on the device is the limit
 SMALL_KERNEL_S = 300e-6
-TIME_SLICE_S = 0.04  # a busy host keeps a thread waiting for less than this
 FEWEST_LAUNCHES = 100  # in all, to be called many
 FEWEST_COMPILES = 3  # at one line of a run without steps, to be called again
 TENSOR_CORE_FACTOR = 8  # at most, over float32

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbgpu.analysis.steps import Unit, stays
-from nbgpu.frameworks.capture import HOST, LOST, ONE_OFF, WAIT
+from nbgpu.frameworks.capture import CPU_DEVICE, HOST, LOST, ONE_OFF, WAIT
 from nbgpu.frameworks.chrome_trace import parents
 from nbgpu.frameworks.landmarks import CHECKPOINT, COMPILING, DATA, OTHER, PHASES
 from nbgpu.record.recording import Cover, Numbers, Recording, Times
 from nbgpu.record.stacks import Place
 
 LAUNCH_LATENCY_S = 100e-6  # queued work that has not started by then is being held back
+TIME_SLICE_S = 0.04  # a busy host keeps a thread waiting for less than this
 LAUNCHING_S = 50e-6  # of the host's time on either side of a launch belongs to it
 LAUNCHING_SHARE = 0.1  # of a line's time, for it to count as one that launches work
 DISPATCH_GAP_S = 1e-3  # Python and a framework need less than this from one launch to the next
@@ -64,7 +65,8 @@ class Idleness:
         self.one_off = self.set_up.total / count
         idle -= self.set_up
         work = events.on_device
-        blocked = Cover(events.asked[work] + LAUNCH_LATENCY_S, events.end[work])
+        latency = TIME_SLICE_S if recording.device == CPU_DEVICE else LAUNCH_LATENCY_S
+        blocked = Cover(events.asked[work] + latency, events.end[work])
         blocked |= events.cover(events.of(WAIT))
         self.held = (idle & blocked).total / count  # with work queued, or the host waiting
         self.steady = max(0.0, unit.length - unit.busy - self.lost)

@@ -18,6 +18,7 @@ ONE_OFF, LOST = "one-off", "lost"
 KINDS = (KERNEL, COPY, FILL, HOST, WAIT, RANGE, ONE_OFF, LOST)
 
 CLOCK_MARK = "nbgpu clock"
+CPU_DEVICE = "CPU device"  # the one that is made of the host's threads
 
 
 class Card(NamedTuple):

@@ -92,11 +92,12 @@ def assemble(recorder: "Recorder", began: float, returned: float | None, ended: 
     def cover(windows: Sequence[Any]) -> Cover:
         return Cover(*(moments([getattr(w, edge) for w in windows]) for edge in ("start", "end")))
 
-    readings, at = np.append(-math.inf, follower.times), np.append(UNKNOWN, follower.at).astype(int)
+    readings, at, costs = np.array(follower.stays).reshape(-1, 3).T
+    at = at.astype(int)
     lengths = np.diff(readings, append=max(ended, readings[-1])) + 1e-12
-    share = np.where(at == UNKNOWN, 1, np.clip(1 - np.append(0, follower.costs) / lengths, 0, 1))
+    share = np.where(at == UNKNOWN, 1, np.clip(1 - costs / lengths, 0, 1))
     followed = Track(*_cut(moments(readings), span, at, share))
-    arrivals = np.array(follower.arrivals, int) + 1
+    arrivals = np.array(follower.arrivals, int)
     arrivals = arrivals[arrivals < len(at)]
     arrived = at[arrivals[readings[arrivals] >= began]]
 

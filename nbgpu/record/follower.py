@@ -5,6 +5,7 @@ each event is passed on to the debugger or coverage tool that had it.
 """
 
 import inspect
+import math
 import sys
 import weakref
 from array import array
@@ -57,7 +58,7 @@ class _Frame:
                 follower.leave(self)
         if self.others and (follower.other or sys.gettrace()):
             self.others = follower.pass_on(self.others, frame, event, argument) or self.others
-        return self
+        return frame.f_trace  # which is another, if a new window has opened meanwhile
 
 
 class _Return:
@@ -76,13 +77,16 @@ class _Return:
 
 
 class Follower:
-    """From `times[i]` on, the thread was at `at[i]`. Following took `costs[i]` of that stay."""
+    """`stays` has three entries for each stay: its start, its place, and what following took.
+
+    They are in one array so that an exception from a signal's handler cannot part them.
+    """
 
     def __init__(self, reader: Reader, places: Places, listener: Listener) -> None:
         self._reader, self._places, self._listener = reader, places, listener
         self.layers = Layers()
-        self.times, self.at, self.costs = array("d"), array("i"), array("d")
-        self.arrivals = array("i")  # the entries at which a line started
+        self.stays = array("d", (-math.inf, UNKNOWN, 0))
+        self.arrivals = array("i")  # the stays with which a line started
         self.window: object | None = None
         self.other: Any = None
         self.current, self.margin = NOWHERE, 0.0
@@ -137,7 +141,7 @@ class Follower:
     def count_lines_of(self, frame: FrameType) -> None:
         """Have a library's loop that calls no Python count toward the limit. Any thread may ask."""
         if frame.f_trace is None and self.window and not self._places[self.current].activity:
-            frame.f_trace = self._on_library_line
+            frame.f_trace, frame.f_trace_lines = self._on_library_line, True
 
     def _on_library_line(self, *_: object) -> None:
         if self.window:
@@ -230,7 +234,7 @@ class Follower:
             sys.settrace(None)
             return False
         if place != self.current:
-            self.arrivals.append(len(self.at))
+            self.arrivals.append(len(self.stays) // 3)
         self._move(now, place)
         self._count(_PER_TRIVIAL_LINE if trivial else _PER_LINE)
         return True
@@ -254,7 +258,7 @@ class Follower:
 
     def _move(self, now: float, place: int) -> None:
         if place == self.current:
-            self.costs[-1] += _UNTIMED_S
+            self.stays[-1] += _UNTIMED_S
             self._since = perf_counter()
             return
         if now - self._since > TRIVIAL_S:
@@ -266,10 +270,7 @@ class Follower:
         while (ended := perf_counter()) < now + self.margin:
             pass
         change = ended - min(self.margin, ended - now) / 2
-        if self.costs:
-            self.costs[-1] += change - now + _UNTIMED_S * (self._calls + 1)
-        self.times.append(change)
-        self.at.append(place)
-        self.costs.append(ended - change)
+        self.stays[-1] += change - now + _UNTIMED_S * (self._calls + 1)
+        self.stays.extend((change, place, ended - change))
         self.current, self._calls = max(place, NOWHERE), 0
         self._since = perf_counter()

@@ -117,7 +117,7 @@ class Recorder:
 
     def _reset(self) -> None:
         self._first_window = len(self.windows)
-        self._first_stay = len(self.follower.costs)
+        self._first_stay = len(self.follower.stays)
         self._detailed: list[int] = []  # whole steps, by number
         self._opened_at, self._not_before, self._looks = -1, 2, 0
 
@@ -187,7 +187,7 @@ class Recorder:
         """The estimate of events can be far too high, so go on while the true count allows."""
         windows = self.windows[self._first_window :]
         left = EVENTS - sum(len(each) for window in windows for each in window.captures)
-        cost = sum(self.follower.costs[self._first_stay :])
+        cost = sum(self.follower.stays[self._first_stay + 2 :: 3])
         affordable = left > EVENTS / 2 and cost < patience and len(windows) < _MOST_WINDOWS
         if affordable and not any(run.wanted and run.wanted[0] > 1 for run in self.runs):
             self._open(MOST_EVENTS if self._wanted else left)
@@ -240,7 +240,7 @@ class Recorder:
     def moved(self) -> None:
         if not self._busy:
             if self._window and self._window.waits:
-                self._window.waits.after_line(self.follower.times[-1])
+                self._window.waits.after_line(self.follower.stays[-3])
             self._tell("moved")
 
     def full(self) -> None:

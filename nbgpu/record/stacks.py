@@ -105,6 +105,14 @@ def frames(frame: FrameType | None, base: FrameType | None = None) -> Iterator[F
     return reversed(found)
 
 
+def _number(frame: FrameType) -> int:
+    """A loop's jump back can have no line, and then belongs to the one before it."""
+    if number := frame.f_lineno:
+        return number
+    before = [n for start, _, n in frame.f_code.co_lines() if n and start <= frame.f_lasti]
+    return before[-1] if before else frame.f_code.co_firstlineno
+
+
 class Reader:
     """`follow` names the packages, or the files, that count as the user's although installed."""
 
@@ -138,7 +146,7 @@ class Reader:
         """Read a stack, which may be another thread's, as from `sys._current_frames`."""
         # Quickly, as a frame that is held keeps its arrays alive after its function has returned.
         stack = [
-            (each.f_code, each.f_globals.get("__name__"), each.f_lineno, landmarks.batch_of(each))
+            (each.f_code, each.f_globals.get("__name__"), _number(each), landmarks.batch_of(each))
             for each in frames(frame, base)
         ]
         del frame
@@ -148,9 +156,9 @@ class Reader:
             if mark:
                 place = place.inside(mark, batch)
             if own is not None:
-                place, library = place.at(own[number or 0]), None
+                place, library = place.at(own[number]), None
             elif package not in _PLUMBING and place.lines and code.co_filename[0] != "<":
-                library = code, number or 0
+                library = code, number
         if library is None:
             return place
         line = self.source(library[0].co_filename, parse=False)[library[1]]

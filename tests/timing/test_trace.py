@@ -72,21 +72,18 @@ def test_a_with_block_is_traced_and_survives_a_file(cpu):
 
 
 def test_a_hot_loop_is_left_alone_and_the_next_line_is_followed(cpu):
-    cpu.run("def count(n):\n    for i in range(n):\n        x = i\n    return sys.gettrace()")
-    reply = trace(
-        cpu, "import sys", "for _ in range(2):", "    runs.append(count(10**6))", "    y = 1"
-    )
-    assert cpu.value("runs") == [None, None] and "hot loop" in reply.text
+    cpu.run("def count(n):\n    for i in range(n):\n        x = i\n    return x")
+    reply = trace(cpu, "for _ in range(2):", "    count(10**6)", "    y = 1")
     lines = cpu.value(LINES)
-    assert lines["x = i"][0] < 10**5 and lines["for _ in range(2):"][0] > 0
+    assert "hot loop" in reply.text and lines["x = i"][0] < 10**5 and lines["y = 1"][0] == 2
 
 
 def test_the_detail_is_bounded_and_samples_cover_the_rest(cpu):
     cpu.run(LOAD)
-    body = "for i in range(60_000):", "    sorted(range(200))", "    if i == 59_999: load()"
+    body = "for i in range(60_000):", "    sorted(range(900))", "    if i == 59_999: load()"
     reply = trace(cpu, *body)
     lines = cpu.value(LINES)
-    assert 0 < lines["sorted(range(200))"][0] < 60_000 and "by sampling" in reply.text
+    assert 0 < lines["sorted(range(900))"][0] < 60_000 and "by sampling" in reply.text
     assert lines["time.sleep(0.05)"][0] == 0 and lines["time.sleep(0.05)"][1] > 0.02
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbgpu.errors import DeviceError
-from nbgpu.frameworks.capture import HOST, KERNEL, WAIT, Capture
+from nbgpu.frameworks.capture import CPU_DEVICE, HOST, KERNEL, WAIT, Capture
 from nbgpu.hardware import host
 from nbgpu.kernels.cpu import runtime
 from nbgpu.kernels.device import Shape
@@ -46,7 +46,7 @@ class _Stamps:
     """The workers write each launch's start and end into `times`, on their own clock."""
 
     def __init__(self) -> None:
-        self.capture = Capture("the CPU device's time stamps", device="CPU device")
+        self.capture = Capture("the CPU device's time stamps", device=CPU_DEVICE)
         self.times = runtime.map_memory(16 * MAX_STAMPS).view(np.float64).reshape(-1, 2)
         self.address = self.times.ctypes.data
         self.launches: list[tuple[Entry, float]] = []
