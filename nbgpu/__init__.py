@@ -19,7 +19,7 @@ from nbgpu.errors import (
 from nbgpu.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from nbgpu.analysis.trace import Trace, read_trace
+    from nbgpu.analysis.trace import Trace
     from nbgpu.binding import Binding, Device, bind, list_devices, release
     from nbgpu.binding.info import SystemInfo, system_info
     from nbgpu.holders import FreedMemory, Holder, MemoryHolders
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from nbgpu.monitor.history import memory_history
     from nbgpu.monitor.usage import DeviceMemory, MemoryUsage, memory_usage
     from nbgpu.record.steps import step
+    from nbgpu.runs.comparison import Comparison, compare
+    from nbgpu.runs.saving import load, read_trace
     from nbgpu.shell import free_memory, memory_holders
     from nbgpu.timing import Timing, benchmark, synchronize, timer
 else:
@@ -52,12 +54,15 @@ _JOBS = {
     "monitor.usage": ("DeviceMemory", "MemoryUsage", "memory_usage"),
     "shell": ("free_memory", "memory_holders"),
     "timing": ("Timing", "benchmark", "synchronize", "timer"),
-    "analysis.trace": ("Trace", "read_trace"),
+    "analysis.trace": ("Trace",),
+    "runs.comparison": ("Comparison", "compare"),
+    "runs.saving": ("load", "read_trace"),
     "record.steps": ("step",),
 }
 __all__ = [
     "Binding",
     "BindingError",
+    "Comparison",
     "Device",
     "DeviceChange",
     "DeviceError",
@@ -79,9 +84,11 @@ __all__ = [
     "UsageError",
     "benchmark",
     "bind",
+    "compare",
     "fit",
     "free_memory",
     "list_devices",
+    "load",
     "memory_history",
     "memory_holders",
     "memory_usage",

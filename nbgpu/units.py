@@ -4,6 +4,7 @@ import math
 import operator
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from nbgpu.errors import UsageError
@@ -102,6 +103,15 @@ def plain(text: object, width: int | None = None) -> str:
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def did_you_mean(word: str, valid: Iterable[str]) -> str:
+    """Return a sentence with the nearest valid spelling, or with all of them if none is near."""
+    import difflib
+
+    valid = list(valid)
+    nearest = difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0.5)
+    return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from {', '.join(valid)}."
 
 
 def quoted(code: object, width: int | None = None) -> str:

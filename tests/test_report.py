@@ -195,7 +195,7 @@ def test_a_saved_page_is_readable_at_450_pixels_and_needs_no_network():
     table = b.Table(["line", "hits", "host", "device", "", "source"], [row], right=range(4))
     peak = chart([1, 2, 3] * 50, mark=b.Mark(149, 149, "peak 3.2 GiB at line 12 of forward()"))
     timeline = b.Timeline([b.Lane("stream 7", spans([0, 0.5], 0.4))], 1)
-    shown = html.page(Shown((table, peak, timeline, crowded_gpu())))
+    shown = html.page((table, peak, timeline, crowded_gpu()))
     boxes = "all => all.map(each => each.getBoundingClientRect().toJSON())"
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()

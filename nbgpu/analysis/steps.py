@@ -24,6 +24,7 @@ class Steps:
     mean: float  # of all after the warm-up, with their pauses
     spread: float | None  # the interquartile range of the steady steps, if there are enough
     times: tuple[float, ...] = field(repr=False)  # of each
+    steady: tuple[float, ...] = field(repr=False)  # those that the median is of
 
 
 class Unit(NamedTuple):
@@ -149,6 +150,7 @@ def unit_of(recording: Recording) -> Unit:
         mean=mean,
         spread=upper - lower if len(reference) >= 3 else None,
         times=tuple(times.tolist()),
+        steady=tuple(reference.tolist()),
     )
     if not detail.any():
         return _whole_run(recording, steps)

@@ -1,6 +1,5 @@
 """Where the time of one run went. All times are in seconds."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +8,8 @@ from nbgpu.analysis.causes import causes
 from nbgpu.analysis.idle import Idleness, Phase
 from nbgpu.analysis.steps import Steps, unit_of
 from nbgpu.analysis.verdict import HOST_BOUND, VERDICTS, judge
-from nbgpu.record import files
 from nbgpu.record.recording import Cover, Recording
-from nbgpu.result import Result
+from nbgpu.result import Measurement, Setup
 
 # Idle time that these explain is no fault of the code.
 _UNFIT_FOR_FINDINGS = ("blind", "short", "started", "compiling", "loading", "within-line")
@@ -26,7 +24,7 @@ class Finding:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trace(Result):
+class Trace(Measurement):
     _view = "trace"
 
     span: float  # of the run, or of its detailed steps if those are only a part of it
@@ -54,13 +52,6 @@ class Trace(Result):
     @property
     def advice(self) -> str:
         return " ".join([self.headline[1], *(each.advice for each in self.findings)]).strip()
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write Chrome's trace format, for Perfetto or `read_trace`. A name in .gz is packed.
-
-        Raises UsageError if the file cannot be written.
-        """
-        files.save(self._recording, path)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the figures and tables as plain values, for JSON."""
@@ -103,14 +94,5 @@ def analyse(recording: Recording) -> Trace:
         remarks=wording.remarks(recording, unit),
         _recording=recording,
         _scope=scope,
+        setup=Setup(gpus=tuple(card.name for card in recording.cards if recording.device)),
     )
-
-
-def read_trace(path: str | os.PathLike[str]) -> Trace:
-    """Analyse a file from PyTorch's profiler, JAX's profiler or `Trace.save`, gzipped or not.
-
-    Returns a Trace, which shows its verdict, timeline and tables. Raises UsageError if the file
-    cannot be read, is cut short, is no timeline, or is over 512 MiB when unpacked.
-    """
-    with files.reading(path) as recording:
-        return analyse(recording)

@@ -48,6 +48,10 @@ class Timed(Framework):
         """Return how many times the library has compiled code so far, if it tells."""
         return 0
 
+    def settings(self) -> dict[str, object]:
+        """Return the library's global settings that affect speed, by name."""
+        return {}
+
     def current_stream(self) -> int | None:
         """Return the handle of the current CUDA stream. Ask only while a context is current."""
         return None

@@ -11,9 +11,9 @@ from IPython.core.magic import line_magic, magics_class
 from nbgpu.errors import BindingError, UsageError
 from nbgpu.magics.base import Magic
 from nbgpu.magics.front_end import has_front_end
-from nbgpu.magics.parser import Parser, checked, did_you_mean, positive_integer
+from nbgpu.magics.parser import Parser, checked, positive_integer
 from nbgpu.magics.words import split
-from nbgpu.units import format_duration, parse_duration, parse_size
+from nbgpu.units import did_you_mean, format_duration, parse_duration, parse_size
 
 if TYPE_CHECKING:
     from nbgpu.binding.waiting import OnWait, Progress

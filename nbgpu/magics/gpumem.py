@@ -11,9 +11,9 @@ from nbgpu import log
 from nbgpu.errors import UsageError
 from nbgpu.magics.base import Magic
 from nbgpu.magics.front_end import has_front_end
-from nbgpu.magics.parser import Parser, checked, did_you_mean
+from nbgpu.magics.parser import Parser, checked
 from nbgpu.magics.words import split
-from nbgpu.units import parse_duration, parse_size
+from nbgpu.units import did_you_mean, parse_duration, parse_size
 
 if TYPE_CHECKING:
     from nbgpu.magics.gpumem_track import CellTracking

@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from glob import escape, glob
 from typing import Any
 
 from IPython.core.magic import line_cell_magic, magics_class, needs_local_scope, no_var_expand
@@ -22,7 +23,9 @@ _EXAMPLES = """\
   %%gputime --lines                      each statement's naive and true time
   %gputime --bytes 2*x.nbytes x + 1      with the rate in GB/s
   %gputime -r 9 --name fft convolve(x)   keep it under a name, and then:
-  %gputime --compare direct fft          table and plot, against the first"""
+  %gputime --compare direct fft          table and plot, against the first
+  %%gputime --trace --save before.json   keep it in a file, and after a change:
+  %gputime --compare before.json after   what changed, and where"""
 
 
 def _runs(text: str) -> int:
@@ -36,7 +39,7 @@ def _parser() -> Parser:
         "%gputime",
         usage="%%gputime [options]\n"
         "       %gputime [options] [--] STATEMENT\n"
-        "       %gputime --compare [LABEL ...]",
+        "       %gputime --compare [LABEL | PATH ...]",
         description="Time code truthfully: wait for every device, run it once, and wait again.\n"
         "Variables and the last value behave as in any cell. -r, -n and --budget repeat the\n"
         "code, after a first run that is shown apart and a warm-up.",
@@ -67,8 +70,9 @@ def _parser() -> Parser:
     add("--bytes", metavar="EXPR", help="bytes that one run moves, to give GB/s")
     add("--flops", metavar="EXPR", help="operations in one run, to give FLOP/s")
     add("--name", metavar="LABEL", help="keep the result for --compare")
-    add("--compare", action="store_true", help="show named timings side by side (default: all)")
+    add("--compare", action="store_true", help="compare names or files (default: all names)")
     add("--cluster", metavar="CLIENT", help="wait for the workers of this Dask client")
+    parser.add_save_option()
     parser.add_result_options()
     return parser
 
@@ -100,7 +104,7 @@ class GpuTimeMagic(Magic):
         if "--compare" in event.line.split():
             from nbgpu.timing import recent
 
-            return list(recent.named())
+            return [*recent.named(), *glob(f"{escape(event.symbol)}*.json*")]
         # IPython offers no variables after an option.
         hidden = self.shell.user_ns_hidden
         return [name for name in self.shell.user_ns if name not in hidden and name[:1] != "_"]

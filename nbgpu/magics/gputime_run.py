@@ -11,14 +11,13 @@ from typing import Any
 from IPython.display import display
 
 from nbgpu.errors import UsageError
+from nbgpu.magics import keeping
 from nbgpu.magics.base import Magic
 from nbgpu.magics.cell import Cell
 from nbgpu.magics.front_end import has_front_end
-from nbgpu.magics.parser import did_you_mean
 from nbgpu.magics.progress import ProgressLine
 from nbgpu.magics.repeated_output import RepeatedOutput
 from nbgpu.timing import Timing, once, recent, repeat
-from nbgpu.timing.compare import Comparison
 from nbgpu.timing.notes import annotate
 from nbgpu.timing.options import Options, amount
 from nbgpu.timing.stopwatch import Measured, stopwatch
@@ -101,6 +100,7 @@ def time(magic: Magic, options: argparse.Namespace, cell: Cell) -> Any:
     names = ("cold", "events", "name", "trace", "steps", "follow")
     wanted = Options(**{name: getattr(options, name) for name in names})
     counts = _count("--bytes", options.bytes, cell), _count("--flops", options.flops, cell)
+    path = keeping.target(options)
     timing: Timing
     if options.cluster:
         client = magic.variable(options.cluster)
@@ -112,28 +112,22 @@ def time(magic: Magic, options: argparse.Namespace, cell: Cell) -> Any:
 
     lines = filter(None, map(str.strip, cell.source.splitlines()))
     timing = replace(timing, name=options.name, source=plain(" ↵ ".join(lines), _SOURCE_LENGTH))
+    timing = keeping.with_cell(timing, cell.source)
     try:
         timing = replace(timing, bytes=counts[0](), flops=counts[1]())
     finally:  # a count that fails after the run must not cost the timing
         timing = annotate(timing, evidence) if evidence else timing
         recent.remember(timing)
         returned = magic.deliver(timing, options)
+        if path:
+            timing.save(path)
     return returned if options.output else value
 
 
 def compare(magic: Magic, options: argparse.Namespace, labels: list[str]) -> Any:
-    named = recent.named()
-    if not named:
-        raise UsageError("No timing has a name yet. Add `--name LABEL` to `%%gputime` first.")
-    for label in labels:
-        if label not in named:
-            raise UsageError(f"No timing is named {label!r}. {plain(did_you_mean(label, named))}")
-    chosen = {label: named[label] for label in labels or named}
-    failed = tuple((label, error) for label, error in chosen.items() if isinstance(error, str))
-    if len(failed) == len(chosen):
-        errors = ", ".join(f"{label!r} with {error}" for label, error in failed)
-        raise UsageError(f"The last timing of each name failed: {errors}. Time the code again.")
-    comparison = Comparison(tuple(t for t in chosen.values() if isinstance(t, Timing)), failed)
+    from nbgpu.runs.comparison import compare
+
+    path, comparison = keeping.target(options), compare(*dict.fromkeys(labels))
     returned = magic.deliver(comparison, options)
     if has_front_end(magic.shell) and not options.quiet:
         from nbgpu.report import comparison_plot
@@ -141,4 +135,6 @@ def compare(magic: Magic, options: argparse.Namespace, labels: list[str]) -> Any
         image = base64.b64encode(comparison_plot.png(comparison)).decode()
         bundle = {"image/png": image, "text/plain": "<plot of the timings>"}
         display(bundle, raw=True, metadata={"image/png": {"width": comparison_plot.WIDTH_PX}})
+    if path:
+        comparison.save(path)
     return returned

@@ -3,12 +3,12 @@
 import argparse
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from nbgpu.errors import UsageError
 from nbgpu.magics.words import take_word
-from nbgpu.units import is_unit
+from nbgpu.units import did_you_mean, is_unit
 
 T = TypeVar("T")
 
@@ -17,15 +17,6 @@ _WITH_UNIT = ("SIZE", "TIME")
 _PYTHON = "EXPR"
 _OPTION = re.compile(r"--?[A-Za-z]")
 _NUMBER = re.compile(r"\d+\.?\d*|\.\d+")
-
-
-def did_you_mean(word: str, valid: Iterable[str]) -> str:
-    """Return a sentence with the nearest valid spelling, or with all of them if none is near."""
-    import difflib
-
-    valid = list(valid)
-    nearest = difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0.5)
-    return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from {', '.join(valid)}."
 
 
 def checked(convert: Callable[[str], T]) -> Callable[[str], T]:
@@ -100,6 +91,10 @@ class Parser(argparse.ArgumentParser):
             "-v", dest="variable", metavar="NAME", type=variable_name, help="store it in NAME"
         )
         self.add_argument("-q", dest="quiet", action="store_true", help="show nothing")
+
+    def add_save_option(self) -> None:
+        words = "keep the result in a file, for nbgpu.load; .html gives a page"
+        self.add_argument("--save", metavar="PATH", help=words)
 
     def _value_of(self, option: str) -> str | None:
         """Return the metavar of an option that takes a value. Short ones combine, as in `-qv`."""

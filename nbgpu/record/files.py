@@ -1,21 +1,22 @@
-"""Traces in files, in Chrome's trace format."""
+"""Files in Chrome's trace format: a profiler's, and ours, which add one entry for the result."""
 
 import gzip
 import json
 import math
 import os
+import re
+import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from nbgpu.errors import UnavailableError, UsageError
 from nbgpu.frameworks import chrome_trace
-from nbgpu.frameworks.capture import FILL, KINDS, Capture, Card, Remark
-from nbgpu.frameworks.landmarks import Loader
+from nbgpu.frameworks.capture import FILL, KINDS, Capture, Remark
 from nbgpu.record.assembly import combine
 from nbgpu.record.imported import from_profiler
 from nbgpu.record.recording import Cover, Events, Recording, Track
@@ -23,16 +24,26 @@ from nbgpu.record.source import Line
 from nbgpu.record.stacks import Place
 from nbgpu.units import MIB, format_size
 
+FORMAT = 2  # the first had no number, and held only a trace
 LARGEST_FILE = 512 * MIB  # unpacked; PyTorch writes more than a million events in this much
 
 _GZIP = b"\x1f\x8b"
-_WANTED = "Give a file from `export_chrome_trace` of PyTorch's profiler, or from `trace.save`."
+_FORMAT = re.compile(r'"nbgpuFormat"\s*:\s*"?(\d{1,9})')
+_WANTED = "Give a .json file from `--save`, or from `export_chrome_trace` of PyTorch's profiler."
+
+PathLike = str | os.PathLike[str]
 
 
 def _path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"A trace needs the path of a file, not this {type(path).__name__}.")
+        raise UsageError(f"Give the path of a file, not this {type(path).__name__}.")
+    if "\0" in str(path) or not str(path):
+        raise UsageError(f"{path!r} is no path of a file.")
     return Path(os.path.expanduser(path))
+
+
+def is_page(path: PathLike) -> bool:
+    return _path(path).suffix.lower() in (".html", ".htm")
 
 
 def _too_large(path: Path) -> UsageError:
@@ -55,6 +66,8 @@ def _read(path: Path) -> str:
         raise UsageError(f"{path} is {'no JSON file' if text else 'empty'}. {_WANTED}")
     if not text[-1000:].rstrip().endswith(("}", "]")):
         raise EOFError  # without the time to parse all that comes before
+    if (found := _FORMAT.search(text)) and int(found[1]) > FORMAT:
+        raise UsageError(f"{path} has format {found[1]}, which is too new. Upgrade nbgpu.")
     return text
 
 
@@ -77,27 +90,6 @@ def _from_first_format(events: Events, saved: dict[str, Any]) -> Recording:
         events=events,
         remarks=[Remark("text", text) for text in context["remarks"]],
     )
-
-
-def _from_nbgpu(capture: Capture, saved: dict[str, Any]) -> Recording:
-    events = combine([(capture, -math.inf, math.inf)], np.asarray)
-    if "format" not in saved:
-        return _from_first_format(events, saved)
-    facts = dict(saved["recording"])
-    lines = [Line(*row) for row in facts.pop("lines")]
-
-    def place(own: list[int], library: int | None, *rest: Any) -> Place:
-        phase, activity, loader, layers = rest
-        stack, below = tuple(lines[n] for n in own), None if library is None else lines[library]
-        return Place(stack, below, phase, activity, loader and Loader(*loader), tuple(layers))
-
-    facts["places"] = [place(*row) for row in facts["places"]]
-    facts["cards"] = [Card(*row) for row in facts["cards"]]
-    facts["remarks"] = [Remark(*row) for row in facts["remarks"]]
-    facts |= {name: Track(*map(np.array, facts[name])) for name in ("log", "followed")}
-    facts |= {name: Cover(*facts[name]) for name in ("windows", "waited")}
-    facts |= {name: np.array(facts[name], float) for name in ("samples", "step_ends")}
-    return Recording(**facts, events=events)
 
 
 def _read_jax(file: Path, capture: Capture) -> None:
@@ -124,8 +116,11 @@ def _jax_file(path: Path) -> Path | None:
 
 
 @contextmanager
-def reading(path: str | os.PathLike[str]) -> Iterator[Recording]:
-    """Yield a file's recording. What the block cannot make sense of is the file's fault too."""
+def reading(path: PathLike) -> Iterator[Recording | tuple[Any, Events]]:
+    """Yield a profiler's recording, or our own entry and the events.
+
+    What the block cannot make sense of is the file's fault too.
+    """
     file, capture, document = _path(path), Capture(""), dict[str, Any]()
     cut_short = f"{file} is cut short. Copy it again, or wait until it has been written."
     try:
@@ -148,9 +143,12 @@ def reading(path: str | os.PathLike[str]) -> Iterator[Recording]:
     if not len(capture) and "nbgpu" not in document:
         raise UsageError(f"{file} has no timeline of operators or kernels. {_WANTED}")
     try:
-        ours = "nbgpu" in document
-        yield _from_nbgpu(capture, document["nbgpu"]) if ours else from_profiler(capture, file.name)
-    except (TypeError, LookupError, ValueError, AttributeError) as error:
+        if "nbgpu" not in document:
+            yield from_profiler(capture, file.name)
+        else:
+            own, events = document["nbgpu"], combine([(capture, -math.inf, math.inf)], np.asarray)
+            yield (own, events) if "nbgpuFormat" in document else _from_first_format(events, own)
+    except (TypeError, LookupError, ValueError, AttributeError, ArithmeticError) as error:
         raise UsageError(f"{file} is damaged: {type(error).__name__}: {error}.") from None
 
 
@@ -176,36 +174,51 @@ def _entries(recording: Recording) -> Iterator[dict[str, Any]]:
         yield entry(chrome_trace.CATEGORIES[KINDS[kind]], name, row, start, end) | {"args": details}
 
 
-def _facts(recording: Recording) -> dict[str, Any]:
-    """Return all but the events, which stand in the file as Perfetto reads them."""
-    lines: dict[Line, int] = {}
-
-    def number(line: Line) -> int:
-        return lines.setdefault(line, len(lines))
-
-    places = [
-        [list(map(number, place.lines)), place.library and number(place.library), *place[2:]]
-        for place in recording.places
-    ]
-    left_out = ("events", "clock", "allocations", "tensors", "listed")
-    facts = {name: value for name, value in vars(recording).items() if name not in left_out}
-    facts |= {name: (facts[name].starts, facts[name].ends) for name in ("windows", "waited")}
-    return facts | {"places": places, "lines": list(lines)}
-
-
-def save(recording: Recording, path: str | os.PathLike[str]) -> None:
-    file, own = _path(path), {"format": 2, "recording": _facts(recording)}
-    # Through a second file, so that a full disk or Ctrl-C leaves an earlier trace as it was.
-    partial = Path(f"{file}.{os.getpid()}.part")
+@contextmanager
+def _beside(path: PathLike) -> Iterator[tuple[Path, Path]]:
+    """Yield the file, and a new one in its folder that does not outlast the block."""
+    file = Path(os.path.realpath(_path(path)))  # a link stays a link
+    partial = file.parent / f".nbgpu-{os.urandom(6).hex()}.part"
     try:
-        with (gzip.open if file.suffix == ".gz" else open)(partial, "wt") as out:
-            out.write('{"traceEvents": [')
-            for index, entry in enumerate(_entries(recording)):
-                out.write(f"{',' if index else ''}\n{json.dumps(entry)}")
-            out.write(f'\n], "nbgpu": {json.dumps(own, default=lambda array: array.tolist())}}}\n')
-        partial.replace(file)
+        if str(path).endswith(os.sep) or (file.exists() and not file.is_file()):
+            raise UsageError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+        if file.exists() and not os.access(file, os.W_OK):
+            raise UsageError(f"Cannot write {path}: it is read-only.")
+        partial.touch()
+        try:
+            yield file, partial
+        finally:
+            partial.unlink(missing_ok=True)
     except OSError as error:
-        raise UsageError(f"Cannot write {file}: {error.strerror}.") from None
-    finally:
-        if partial.exists():
-            partial.unlink()
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def writable(path: PathLike) -> Path:
+    """Return a path that holds in any working folder. Raises UsageError if it cannot be written."""
+    with _beside(path):
+        return _path(path).absolute()
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[IO[bytes]]:
+    """Write through a second file, so that a full disk or Ctrl-C spares an earlier one."""
+    with _beside(path) as (file, partial):
+        if file.exists():
+            shutil.copymode(file, partial)
+        with partial.open("wb") as out:
+            yield out
+            out.flush()
+            os.fsync(out.fileno())
+        partial.replace(file)
+
+
+def write(path: PathLike, own: str, recording: Recording | None) -> None:
+    """Write our own entry, which is JSON already, after the recording's events."""
+    file = _path(path)
+    with replacing(path) as raw:
+        out = gzip.GzipFile(file.name, "wb", 6, raw) if file.suffix.lower() == ".gz" else raw
+        with nullcontext() if out is raw else out:
+            out.write(f'{{"nbgpuFormat": {FORMAT}, "traceEvents": ['.encode())
+            for index, entry in enumerate(_entries(recording) if recording else ()):
+                out.write(f"{',' if index else ''}\n{json.dumps(entry)}".encode())
+            out.write(f'\n], "nbgpu": {own}}}\n'.encode())

@@ -1,27 +1,111 @@
-"""Named timings as a table."""
+"""A comparison: one sentence, the runs in a table, and then where two of them differ."""
 
-from nbgpu.report import markup
+from collections.abc import Sequence
+
+from nbgpu.frameworks.landmarks import BACKWARD, DATA, FORWARD, OPTIMIZER
+from nbgpu.report.blocks import (
+    BLUE,
+    GREY,
+    Bar,
+    Blocks,
+    Cell,
+    Code,
+    Fold,
+    Muted,
+    Paragraph,
+    Strong,
+    Table,
+    Words,
+)
 from nbgpu.report.timing import rates, runs
-from nbgpu.result import as_html, as_text
-from nbgpu.timing.compare import Comparison
+from nbgpu.result import layout
+from nbgpu.runs import differences as by
+from nbgpu.runs.comparison import Comparison, Run
+from nbgpu.runs.differences import Difference
 from nbgpu.timing.notes import FEWEST_FOR_SPREAD
 from nbgpu.units import format_duration as duration
+from nbgpu.units import plain, plural, quoted
 
 NAME_WIDTH = 40
+_SHOWN = 5
+_LISTED_SHARE = 0.01  # of the slower run's time, for a change to be listed
+_CAUSE_SHARE = 0.5  # of the whole change, for one part to be its cause
+_PAUSE_FACTOR = 1.1  # a mean step against the median
+_PHASES = {
+    DATA: "the wait for data",
+    FORWARD: "the forward pass",
+    BACKWARD: "the backward pass",
+    OPTIMIZER: "the optimizer",
+}
+_FOLDS = {
+    "By layer": [by.LAYER],
+    "By operation": [by.DEVICE_OPERATION, by.HOST_OPERATION],
+    "By line": [by.HOST_LINE, by.DEVICE_LINE],
+}
+
+
+def _factor(speedup: float, digits: int) -> str:
+    factor = max(speedup, 1 / speedup)
+    words = f"{factor:,.0f}" if factor >= 10 ** (digits - 1) - 0.05 else f"{factor:#.{digits}g}"
+    return f"{words}× {'faster' if speedup > 1 else 'slower'}"
 
 
 def verdicts(comparison: Comparison) -> list[str]:
-    """Return how each timing stands against the first, in words."""
+    """Return how each run stands against the first, in words."""
+    pairs = zip(comparison.speedups[1:], comparison.within_noise[1:], strict=True)
+    return ["baseline"] + [
+        "within noise" if same else _factor(speedup, 3) + " (noise unknown)" * (same is None)
+        for speedup, same in pairs
+    ]
 
-    def verdict(speedup: float, within_noise: bool | None) -> str:
-        if within_noise:
-            return "within noise"
-        factor = max(speedup, 1 / speedup)
-        words = f"{factor:,.0f}×" if factor >= 99.95 else f"{factor:#.3g}×"
-        words += " faster" if speedup > 1 else " slower"
-        return words + " (noise unknown)" * (within_noise is None)
 
-    return ["baseline", *map(verdict, comparison.speedups[1:], comparison.within_noise[1:])]
+def _moved(subject: str, before: float, after: float) -> str:
+    verb = "fell" if after < before else "rose"
+    return f"{subject} {verb} from {duration(before)} to {duration(after)}"
+
+
+def _cause(differences: Sequence[Difference], change: float) -> str:
+    """Name the part that explains a change: a phase, or else a line or an operation."""
+    alike = [each for each in differences if each.change * change > 0]
+    phases = [each for each in alike if each.by == by.PHASE and each.name in _PHASES]
+    order = (by.DEVICE_LINE, by.DEVICE_OPERATION, by.HOST_LINE, by.HOST_OPERATION)
+    for each in (*phases[:1], *(each for kind in order for each in alike if each.by == kind)):
+        if each.change / change >= _CAUSE_SHARE:
+            subject = _PHASES[each.name] if each.by == by.PHASE else quoted(each.name, 70)
+            return _moved(subject, each.before, each.after)
+        if len(phases) > 1 and (phases[0].change + phases[1].change) / change >= _CAUSE_SHARE:
+            return ", and ".join(_moved(_PHASES[p.name], p.before, p.after) for p in phases[:2])
+    return ""
+
+
+def _pauses(comparison: Comparison) -> str:
+    """Steady steps leave out a pause that comes now and then, such as a checkpoint's."""
+    one, other = [run.trace.steps for run in comparison.runs if run.trace and run.trace.steps]
+    paused = [steps.mean > _PAUSE_FACTOR * steps.median for steps in (one, other)]
+    known = comparison.went if paused[0] else comparison.came
+    if paused[0] == paused[1] or not known:
+        return ""
+    return f"With its pauses, {_moved('the average step', one.mean, other.mean)}."
+
+
+def _lead(comparison: Comparison) -> tuple[str, str]:
+    """Return the verdict on the time of two runs, and what follows it."""
+    (before, after), same = (time.median for time in comparison.times), comparison.within_noise[1]
+    each, speedup = " a step" * comparison.per_step, comparison.speedups[1]
+    both = f"{duration(before)} and {duration(after)}"
+    pauses = _pauses(comparison) if comparison.per_step else ""
+    if same:
+        return "Within the noise:", f"{both}{each}. {pauses}"
+    verdict = _factor(speedup, 3 if 0.5 < speedup < 2 else 2) + each
+    cause = (
+        _cause(comparison.differences, after - before)
+        or f"{duration(after)}, from {duration(before)}"
+    )
+    return f"{verdict}{' (noise unknown)' * (same is None)}:", f"{cause}. {pauses}"
+
+
+def summary(comparison: Comparison) -> str:
+    return " ".join(_lead(comparison)).strip() if len(comparison.runs) == 2 else ""
 
 
 def _shared_start(one: str, other: str) -> int:
@@ -30,9 +114,9 @@ def _shared_start(one: str, other: str) -> int:
 
 
 def names(comparison: Comparison, width: int) -> list[str]:
-    """Return the timings' names and then the failed ones, cut so that they stay distinct."""
-    whole = [markup.plain(timing.name) for timing in comparison.timings]
-    whole += [markup.plain(name) for name, _ in comparison.failed]
+    """Return the runs' names and then the failed ones, cut so that they stay distinct."""
+    whole = [plain(run.name) for run in comparison.runs]
+    whole += [plain(name) for name, _ in comparison.failed]
 
     def cut(name: str) -> str:
         if len(name) <= width:
@@ -42,54 +126,84 @@ def names(comparison: Comparison, width: int) -> list[str]:
         shared = max((_shared_start(name, o) for o in whole if o != name), default=len(name))
         start = min(shared - room // 2, len(name) - room)
         if start <= head:
-            return markup.plain(name, width)
-        return f"{name[:head]}…{markup.plain(name[start:], room)}"
+            return plain(name, width)
+        return f"{name[:head]}…{plain(name[start:], room)}"
 
     short = list(map(cut, whole))
     return short if len(set(short)) == len(set(whole)) else whole
 
 
-def _rows(comparison: Comparison) -> list[list[str]]:
-    labels = names(comparison, NAME_WIDTH)
-    rows = [["name", "time", "IQR", "speed-up", "rate", "from", "waited for", "notes"]] + [
+def _basis(run: Run, per_step: bool) -> str:
+    if per_step and run.trace and (steps := run.trace.steps):
+        return f"{len(steps.steady):,} of {plural(steps.count, 'step')}"
+    return runs(run.timing)
+
+
+def _runs(comparison: Comparison, labels: Sequence[str]) -> Table:
+    """A column with nothing in it is left out, and one that never varies becomes the caption."""
+    times, timings, per_step = comparison.times, comparison.timings, comparison.per_step
+    longest = max(time.median for time in times) or 1
+    columns: dict[str, Sequence[Cell]] = {
+        "name": labels[: len(times)],
+        "a step" if per_step else "time": [duration(time.median) for time in times],
+        "": [Bar([(t.median / longest, BLUE if n else GREY)]) for n, t in enumerate(times)],
+        "IQR": ["" if time.iqr is None else duration(time.iqr) for time in times],
+        "speed-up": verdicts(comparison),
+        "rate": [", ".join(rates(timing)) for timing in timings],
+        "from": [_basis(run, per_step) for run in comparison.runs],
+        "waited for": [timing.device for timing in timings],
+        "notes": [", ".join(note.id for note in timing.notes) for timing in timings],
+    }
+    alike = [title for title in ("from", "waited for") if len(set(map(str, columns[title]))) == 1]
+    caption = " · ".join(f"{title} {columns.pop(title)[0]}" for title in alike)
+    header = [title for title, cells in columns.items() if any(cells)]
+    header += ["notes"] if comparison.failed and "notes" not in header else []
+    rows = [list(row) for row in zip(*(columns[title] for title in header), strict=True)]
+    for label, (_, error) in zip(labels[len(times) :], comparison.failed, strict=True):
+        rows.append([label, "failed", *[""] * (len(header) - 3), f"its last timing raised {error}"])
+    right = [n for n, title in enumerate(header) if title in ("a step", "time", "IQR")]
+    return Table(header, rows, right=right, caption=caption)
+
+
+def _changes(comparison: Comparison, kind: str) -> Table:
+    least = _LISTED_SHARE * max(time.median for time in comparison.times)
+    rows: list[list[Cell]] = [
         [
-            name,
-            duration(timing.total),
-            "" if timing.iqr is None else duration(timing.iqr),
-            verdict,
-            ", ".join(rates(timing)),
-            runs(timing) + ", L2 flushed" * timing.cold,
-            timing.device,
-            ", ".join(note.id for note in timing.notes),
+            *(duration(amount) if amount else "–" for amount in (each.before, each.after)),
+            ("+" if each.change > 0 else "−") + duration(abs(each.change)),
+            each.name if kind == by.PHASE else Code(each.name),
         ]
-        for timing, verdict, name in zip(
-            comparison.timings, verdicts(comparison), labels, strict=False
-        )
+        for each in comparison.differences
+        if each.by == kind and abs(each.change) > least
     ]
-    for name, (_, error) in zip(labels[len(comparison.timings) :], comparison.failed, strict=True):
-        rows.append([name, "failed", "", "", "", "", "", f"its last timing raised {error}"])
-    filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    return [list(row) for row in zip(*filled, strict=True)]
-
-
-def _numeric(rows: list[list[str]]) -> list[int]:
-    return [index for index, title in enumerate(rows[0]) if title in ("time", "IQR")]
+    return Table(["before", "after", "change", kind], rows, right=range(3), shown=_SHOWN)
 
 
 def _advice(comparison: Comparison) -> str:
     if None not in comparison.within_noise:
         return ""
-    return f"To tell a difference from noise, time each with `-r {FEWEST_FOR_SPREAD}` or more."
+    opening = "To tell a difference from noise,"
+    if comparison.per_step:
+        return f"{opening} run more steps: it takes {FEWEST_FOR_SPREAD} steady ones."
+    if any(run.trace for run in comparison.runs):
+        return f"{opening} trace a loop in each run, and end its steps with `nbgpu.step()`."
+    return f"{opening} time each with `-r {FEWEST_FOR_SPREAD}` or more."
 
 
-@as_text.register
-def _text(comparison: Comparison) -> str:
-    rows = _rows(comparison)
-    return f"{markup.text_table(rows, _numeric(rows))}\n{_advice(comparison)}".rstrip()
-
-
-@as_html.register
-def _html(comparison: Comparison) -> str:
-    rows, advice = _rows(comparison), _advice(comparison)
-    table = markup.html_table(rows, _numeric(rows))
-    return markup.block(table, advice and markup.muted(markup.prose(advice)))
+@layout.register
+def _(comparison: Comparison) -> Blocks:
+    labels = names(comparison, NAME_WIDTH)
+    if len(comparison.runs) == 2:
+        verdict, rest = _lead(comparison)
+        yield Paragraph(Strong(verdict), rest.strip())
+    if facts := comparison.context:
+        said = (f"{f.name} {' → '.join(value or '?' for value in f.values)}" for f in facts)
+        yield Paragraph(Words(f"Also different: {'; '.join(said)}."))
+    yield from (Paragraph(Strong("Gone:"), each.text) for each in comparison.went)
+    yield from (Paragraph(Strong("New:"), each.text, each.advice) for each in comparison.came)
+    yield _runs(comparison, labels)
+    yield Paragraph(Muted(_advice(comparison)))
+    if not comparison.within_noise[-1]:  # or these would be noise too
+        yield _changes(comparison, by.PHASE)
+        for title, kinds in _FOLDS.items():
+            yield Fold(title, [_changes(comparison, kind) for kind in kinds])

@@ -1,7 +1,6 @@
-"""Named timings as a picture. It is drawn without pyplot, whose state belongs to the user."""
+"""A comparison as a picture. It is drawn without pyplot, whose state belongs to the user."""
 
 import io
-import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from nbgpu.errors import UsageError
-from nbgpu.report import markup
+from nbgpu.record import files
+from nbgpu.report.blocks import GREY, RED
 from nbgpu.report.comparison import names, verdicts
-from nbgpu.timing.compare import Comparison
+from nbgpu.runs.comparison import Comparison
 from nbgpu.timing.values import quartiles
 from nbgpu.units import format_duration
 
@@ -27,24 +27,24 @@ _FORMATS = ("pdf", "svg", "png", "eps", "jpg")
 
 
 def _draw(comparison: Comparison) -> Figure:
-    timings, labels = comparison.timings, names(comparison, _NAME_WIDTH)
+    times, labels = comparison.times, names(comparison, _NAME_WIDTH)
     figure = Figure(figsize=(WIDTH_PX / 100, 0.8 + 0.36 * len(labels)), layout="constrained")
     axes = figure.subplots()
-    all_samples = [timing.samples or (timing.total,) for timing in timings]
-    totals = [timing.total for timing in timings]
+    all_samples = [time.samples or (time.median,) for time in times]
+    totals = [time.median for time in times]
     # With few samples one outlier moves a quartile too.
     reach = max(min(quartiles(s)[1], 2 * t) for s, t in zip(all_samples, totals, strict=True))
     edge = min(max(map(max, all_samples)), _OUTLIER_RATIO * reach)
     for row, samples in enumerate(all_samples):
         inside = [sample for sample in samples if sample <= edge]
         dots = inside[:: len(inside) // _MOST_DOTS + 1]
-        colour = "#2b8fd0" if row else markup.GREY
+        colour = "#2b8fd0" if row else GREY
         axes.plot(dots, [row] * len(dots), ".", color=colour, alpha=0.45, markersize=6)
         lower, upper = (min(quartile, edge) for quartile in quartiles(samples))
         axes.hlines(row, lower, upper, color=colour, alpha=0.35, linewidth=12)
         axes.plot(totals[row], row, "|", color=colour, markersize=18, markeredgewidth=2)
         if len(inside) < len(samples):
-            axes.plot(edge, row, ">", color=markup.RED, markersize=5)
+            axes.plot(edge, row, ">", color=RED, markersize=5)
             words = f"{len(samples) - len(inside)} up to {format_duration(max(samples))}"
             place = {"xytext": (4, 5), "textcoords": "offset points"}
             axes.annotate(words, (edge, row), ha="right", size=7, **place)  # type: ignore[arg-type]
@@ -56,7 +56,8 @@ def _draw(comparison: Comparison) -> Figure:
         axes.set_xlim(0, 1.08 * edge or 1)
         axes.locator_params(axis="x", nbins=5)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_duration(seconds)))
-    axes.set_xlabel("time of one run (line: median, band: IQR, dots: samples)")
+    unit = "step" if comparison.per_step else "run"
+    axes.set_xlabel(f"time of one {unit} (line: median, band: IQR, dots: samples)")
     axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.set_yticks(range(len(labels)), labels)
     results = axes.secondary_yaxis("right")
@@ -66,7 +67,7 @@ def _draw(comparison: Comparison) -> Figure:
     for side in (axes, results):
         side.tick_params(axis="y", length=0)
         side.spines[["left", "right", "top"]].set_visible(False)
-    axes.grid(axis="x", color=markup.GREY, alpha=0.25)
+    axes.grid(axis="x", color=GREY, alpha=0.25)
     return figure
 
 
@@ -87,11 +88,8 @@ def png(comparison: Comparison) -> bytes:
     return _render(comparison, _EITHER_THEME, format="png", dpi=200, transparent=True)
 
 
-def save(comparison: Comparison, path: str | os.PathLike[str]) -> None:
-    file = Path(path).expanduser() if isinstance(path, str | os.PathLike) else None
-    if file is None or (kind := file.suffix[1:].lower()) not in _FORMATS:
-        raise UsageError(f"Give a file name that ends in .{', .'.join(_FORMATS)}, not {path!r}.")
-    try:
-        file.write_bytes(_render(comparison, "black", format=kind, dpi=300))
-    except OSError as error:
-        raise UsageError(f"Cannot write {file}: {error.strerror}.") from None
+def save(comparison: Comparison, path: files.PathLike) -> None:
+    if (kind := Path(path).suffix[1:].lower()) not in _FORMATS:
+        raise UsageError(f"Give a name that ends in .{', .'.join(_FORMATS)} or .html, not {path}.")
+    with files.replacing(path) as out:
+        out.write(_render(comparison, "black", format=kind, dpi=300))

@@ -54,9 +54,9 @@ def render(blocks: Blocks) -> str:
     return f'<div style="line-height:1.55">{"".join(map(_block, blocks))}</div>'
 
 
-def page(result: Result) -> str:
+def page(blocks: Blocks) -> str:
     """Return a whole page, which loads nothing and runs nothing."""
-    return _PAGE.format(result._repr_html_())
+    return _PAGE.format(render(blocks))
 
 
 def escape(text: object) -> str:

@@ -85,7 +85,7 @@ class OneRun:
             )
             if self._run.wanted and not recorded.windows.total:
                 recorded = replace(recorded, remarks=[Remark("early", str(self._run.wanted[0]))])
-            timing = replace(timing, trace=analyse(recorded))
+            timing = replace(timing, trace=replace(analyse(recorded), setup=timing.setup))
         return Measured(timing, evidence, value)
 
 

@@ -16,6 +16,7 @@ from nbgpu import frameworks, quiet
 from nbgpu.errors import DeviceError
 from nbgpu.frameworks.timing import Timed, Waiter
 from nbgpu.record.clock import THREAD
+from nbgpu.record.setup import read_setup
 from nbgpu.record.wait import BEFORE, DURING, OPEN_CAPTURE, Waited, wait
 from nbgpu.timing import extras
 from nbgpu.timing.conditions import Conditions, Gauges
@@ -59,12 +60,6 @@ def _device_words(gpus: list[Conditions], waiters: dict[Timed, Waiter]) -> str:
         words = [gpu.label for gpu in gpus]
     words += [waiter.device or adapter.name for adapter, waiter in waiters.items()]
     return ", ".join(words) or "CPU"
-
-
-def _versions() -> tuple[tuple[str, str], ...]:
-    modules = ("nbgpu", "numpy", *(adapter.module for adapter in frameworks.libraries()))
-    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in modules}
-    return tuple((name, str(version)) for name, version in found.items() if version)
 
 
 def _never_ran(value: object) -> str | None:
@@ -196,8 +191,7 @@ class Stopwatch:
             bytes=options.bytes,
             flops=options.flops,
             floor=self.floor,
-            gpus=tuple(gpu.model or gpu.label for gpu in gpus),
-            versions=_versions(),
+            setup=read_setup(gpu.model or gpu.label for gpu in gpus),
         )
         started = [
             f"CUDA on {gpu.label}"

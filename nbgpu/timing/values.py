@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import TYPE_CHECKING, Any
 
-from nbgpu.result import Result
+from nbgpu.result import Measurement
 
 if TYPE_CHECKING:
     from nbgpu.analysis.trace import Trace
@@ -40,7 +40,7 @@ class Line:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timing(Result):
+class Timing(Measurement):
     """How long some work took. Where it was repeated, times are medians for one loop."""
 
     _view = "timing"
@@ -64,14 +64,17 @@ class Timing(Result):
     event_interval: float | None = None  # between two CUDA events, idle gaps included
     bytes: float | None = None  # moved by one run, by the user's count
     flops: float | None = None  # operations in one run, likewise
-    gpus: tuple[str, ...] = field(default=(), repr=False)  # the model of each that was waited for
-    versions: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # of imported libraries
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return self.setup.gpus
+
+    @property
+    def versions(self) -> tuple[tuple[str, str], ...]:
+        return self.setup.versions
 
     def to_dict(self) -> dict[str, Any]:
         """Return all fields and rates as plain values for JSON, with the versions and the CPU."""
-        import platform
-
-        from nbgpu.hardware import host
 
         def plain(value: Any) -> Any:
             if isinstance(value, tuple):
@@ -79,15 +82,17 @@ class Timing(Result):
             return dict(vars(value)) if is_dataclass(value) else value
 
         names = [
-            *(each.name for each in fields(self)),
+            *(each.name for each in fields(self) if each.name != "setup"),
+            "gpus",
             "iqr",
             "bytes_per_second",
             "flops_per_second",
         ]
         return {name: plain(getattr(self, name)) for name in names} | {
             "trace": self.trace and self.trace.to_dict(),
-            "versions": {"python": platform.python_version(), **dict(self.versions)},
-            "cpu": host.cpu_name(),
+            "versions": dict(self.versions),
+            "settings": dict(self.setup.settings),
+            "cpu": self.setup.cpu,
         }
 
     @property

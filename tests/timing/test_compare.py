@@ -3,13 +3,13 @@
 import base64
 import json
 import pickle
+from dataclasses import replace
 from statistics import median
 
 import pytest
 
 import nbgpu
 from nbgpu.report.timing import history_html
-from nbgpu.timing.compare import Comparison, within_noise
 from nbgpu.timing.recent import LIMIT
 from nbgpu.timing.values import Line, Note, Timing
 
@@ -34,16 +34,16 @@ def timing(*samples, name="a", **fields):
     ],
 )
 def test_within_noise(one, other, expected):
-    assert within_noise(timing(*one), timing(*other)) is expected
-    assert within_noise(timing(*other), timing(*one)) is expected
+    assert nbgpu.compare(timing(*one), timing(*other)).within_noise[1] is expected
+    assert nbgpu.compare(timing(*other), timing(*one)).within_noise[1] is expected
 
 
 def test_the_table_gives_speed_ups_against_the_first():
     base, fast, slow, same = (timing(*[t] * 5) for t in (0.1, 0.025, 0.25, 0.101))
-    rows = str(Comparison((base, fast, slow, same, timing(0.05)))).splitlines()
+    rows = str(nbgpu.compare(base, fast, slow, same, timing(0.05))).splitlines()
     verdicts = ["baseline", "4.00× faster", "2.50× slower", "within noise", "(noise unknown)"]
     assert all(verdict in row for verdict, row in zip(verdicts, rows[1:6], strict=True))
-    assert "-r 5" in rows[6]
+    assert "-r 5" in rows[-1]
 
 
 def test_text_from_outside_stays_text():
@@ -51,21 +51,13 @@ def test_text_from_outside_stays_text():
 
     lines, notes = (Line(1, HOSTILE, 1, 1),), (Note("throttled", HOSTILE),)
     named = timing(1, name=HOSTILE, device=HOSTILE, lines=lines, notes=notes)
-    comparison = Comparison((named, timing(0), timing(1e-6, 2e-6)))
+    comparison = nbgpu.compare(named, timing(0), timing(1e-6, 2e-6))
     unnamed = timing(0, name=None, source=HOSTILE)
     for html in (named._repr_html_(), comparison._repr_html_(), history_html([named, unnamed])):
         assert "<img" not in html and "&lt;img" in html
     assert "\x1b" not in f"{named}{comparison}"
     assert comparison_plot.png(comparison).startswith(b"\x89PNG")
     assert pickle.loads(pickle.dumps(comparison)) == comparison
-
-
-def test_lines_name_who_pays_only_when_the_figures_fit():
-    times = [(0, 0.1), (0, 0.1), (0.5, 0.3), (0.1, 0), (0, 0.01), (0.8, 0)]  # naive, true
-    lines = tuple(Line(number, "f()", *pair) for number, pair in enumerate(times, start=1))
-    rows = str(timing(1, lines=lines)).splitlines()[3:9]
-    remarks = [row.partition("f()")[2].strip() for row in rows]
-    assert remarks == ["queues work", "queues work", "pays for lines 1, 2", "", "queues work", ""]
 
 
 def test_the_history_table_has_the_newest_first():
@@ -141,7 +133,7 @@ def test_a_timing_goes_into_json_with_its_samples_device_and_versions(gpu):
 
 def test_records_are_flat_rows_with_the_same_columns():
     pair = timing(1, 2, 3, 4, 5, name="slow"), timing(0.5, name="fast")
-    rows = Comparison(pair, (("broken", "KeyError"),)).to_records()
+    rows = replace(nbgpu.compare(*pair), failed=(("broken", "KeyError"),)).to_records()
     figures = [(row["total"], row["iqr"], row["samples"], row["speedup"]) for row in rows]
     assert figures == [(3, 2, 5, 1), (0.5, None, 0, 6), (None,) * 4]
     assert list(rows[0]) == list(rows[1]) == list(rows[2])
@@ -152,7 +144,7 @@ def test_the_plot_keeps_long_names_distinct_and_an_outlier_at_its_edge():
 
     names = [f"resnet50-channels-last-autocast-bf16-batch-size-{size}" for size in (64, 128)]
     pair = timing(1, 1, 1, 1, 900, name=names[0]), timing(*[2] * 5, name=names[1])
-    axes = comparison_plot._draw(Comparison(pair)).axes[0]
+    axes = comparison_plot._draw(nbgpu.compare(*pair)).axes[0]
     labels = [label.get_text() for label in axes.get_yticklabels()]
     assert [label.rpartition("-")[2] for label in labels] == ["64", "128"]
     assert all(label.startswith("resnet50") and len(label) <= 28 for label in labels)
@@ -161,7 +153,7 @@ def test_the_plot_keeps_long_names_distinct_and_an_outlier_at_its_edge():
 
 
 def test_a_comparisons_figure_can_be_saved(tmp_path):
-    comparison = Comparison((timing(1, 2, 3), timing(2, name="b")))
+    comparison = nbgpu.compare(timing(1, 2, 3), timing(2, name="b"))
     comparison.save(tmp_path / "figure.PDF")
     assert (tmp_path / "figure.PDF").read_bytes().startswith(b"%PDF")
     for path, message in [("figure.doc", "ends in .pdf"), ("no/figure.svg", "Cannot write")]:

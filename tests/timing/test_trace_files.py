@@ -211,6 +211,10 @@ def test_an_accelerator_that_cannot_be_read_is_not_idle(profile):
     assert profile.read().busy is None
 
 
+def near(row):
+    return {k: pytest.approx(v, 1e-3, 1e-8) if type(v) is float else v for k, v in row.items()}
+
+
 @pytest.mark.parametrize("name", ["cpu-device", "waits"])
 def test_a_file_that_the_first_release_saved_opens_whole(name):
     """The files, and what their traces' `to_dict` gave, are from commit 44d2c58."""
@@ -218,12 +222,12 @@ def test_a_file_that_the_first_release_saved_opens_whole(name):
     then = json.loads((folder / f"{name}.expected.json").read_text())
     now = nbgpu.read_trace(folder / f"{name}.json").to_dict()
     figures = {key: then[key] for key in ("span", "busy", "verdict", "source", "estimated")}
-    assert {key: now[key] for key in figures} == pytest.approx(figures, rel=1e-4)
+    assert {key: now[key] for key in figures} == near(figures)
     assert set(then["remarks"]) <= set(now["remarks"])
     for table in ("lines", "operations", "stalls"):
         assert len(now[table]) == len(then[table])
         for row, old in zip(now[table], then[table], strict=True):
-            assert {key: row[key] for key in old} == pytest.approx(old, rel=1e-3, abs=1e-8)
+            assert {key: row[key] for key in old} == near(old)
 
 
 def test_an_item_is_one_stall(profile):

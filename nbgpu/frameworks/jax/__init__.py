@@ -54,6 +54,10 @@ class Adapter(Timed, Pooled, Searchable, Bindable):
     def compilations(self) -> int:
         return queue.compilations(self.library)
 
+    def settings(self) -> dict[str, object]:
+        names = ("jax_enable_x64", "jax_default_matmul_precision", "jax_disable_jit")
+        return {name: getattr(self.library.config, name) for name in names}
+
     def waiter(self) -> Waiter | None:
         return queue.waiter(self.library)
 

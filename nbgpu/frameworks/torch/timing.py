@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 from nbgpu.frameworks.capture import Capture
 from nbgpu.frameworks.timing import StepWatch, Timed, Waiter
@@ -26,6 +27,25 @@ class TorchTiming(Timed):
     def compilations(self) -> int:
         dynamo = sys.modules.get("torch._dynamo.utils")
         return int(dynamo.counters.get("stats", {}).get("unique_graphs", 0)) if dynamo else 0
+
+    def settings(self) -> dict[str, object]:
+        torch, cudnn = self.library, self.library.backends.cudnn
+
+        def tf32(new: Any, old: Any) -> object:
+            # From 2.9 the old flag raises an error once the new one has been set.
+            return new.fp32_precision == "tf32" if hasattr(cudnn, "conv") else old.allow_tf32
+
+        return {
+            "TF32 in products": tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),
+            "TF32 in convolutions": tf32(getattr(cudnn, "conv", None), cudnn),
+            "cudnn.enabled": cudnn.enabled,
+            "cudnn.benchmark": cudnn.benchmark,
+            "cudnn.deterministic": cudnn.deterministic,
+            "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+            "anomaly detection": torch.is_anomaly_enabled(),
+            "default dtype": torch.get_default_dtype(),
+            "torch's threads": torch.get_num_threads(),
+        }
 
     def waiter(self) -> Waiter | None:
         torch = self.library

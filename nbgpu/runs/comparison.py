@@ -1,0 +1,187 @@
+"""Runs side by side, each set against the first."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbgpu.analysis.trace import Finding, Trace
+from nbgpu.errors import UsageError
+from nbgpu.record import files
+from nbgpu.result import Result
+from nbgpu.runs import noise, saving
+from nbgpu.runs.differences import Difference, Profile, between, only_in
+from nbgpu.timing import recent
+from nbgpu.timing.values import Timing
+from nbgpu.units import did_you_mean, plain
+
+_COLUMNS = ("total", "iqr", "returned", "first", "loops", "runs", "cold", "device")
+_RATES = ("bytes_per_second", "flops_per_second")
+
+
+class Run(NamedTuple):
+    name: str
+    timing: Timing
+
+    @property
+    def trace(self) -> Trace | None:
+        return self.timing.trace
+
+    @property
+    def facts(self) -> dict[str, str]:
+        options = {"traced": str(bool(self.trace)), "L2 flushed": str(self.timing.cold)}
+        return self.timing.setup.facts | options
+
+
+class Fact(NamedTuple):
+    """Something other than their figures in which the runs differ."""
+
+    name: str
+    values: tuple[str, ...]  # of each run
+
+
+@dataclass(frozen=True)
+class Comparison(Result):
+    _view = "comparison"
+
+    runs: tuple[Run, ...] = field(repr=False)
+    failed: tuple[tuple[str, str], ...] = ()  # each name whose last timing failed, and the error
+    context: tuple[Fact, ...] = ()
+    differences: tuple[Difference, ...] = field(default=(), repr=False)  # of two; largest first
+    went: tuple[Finding, ...] = ()  # the findings that only the first of two runs has
+    came: tuple[Finding, ...] = ()
+
+    @property
+    def timings(self) -> tuple[Timing, ...]:
+        return tuple(run.timing for run in self.runs)
+
+    @property
+    def per_step(self) -> bool:
+        """Whether the times are those of a steady step, which needs steps in every run."""
+        return all(run.trace and run.trace.steps for run in self.runs)
+
+    @property
+    def times(self) -> tuple[noise.Time, ...]:
+        def time(timing: Timing) -> noise.Time:
+            if self.per_step and timing.trace and (steps := timing.trace.steps):
+                return noise.Time(steps.median, steps.steady)
+            return noise.Time(timing.total, timing.samples, timing.floor)
+
+        return tuple(map(time, self.timings))
+
+    @property
+    def speedups(self) -> tuple[float, ...]:
+        # A coarse clock can read 0 for a very short run.
+        medians = [max(time.median, 1e-9) for time in self.times]
+        return tuple(medians[0] / median for median in medians)
+
+    @property
+    def within_noise(self) -> tuple[bool | None, ...]:
+        times = self.times
+        return tuple(noise.within_noise(times[0], time) for time in times)
+
+    @property
+    def summary(self) -> str:
+        """What the second of two runs changed, in words. Empty for any other number of runs."""
+        return str(import_module("nbgpu.report.comparison").summary(self))
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """Return a flat row for each name, for `pandas.DataFrame`. A failed one has an `error`."""
+        rows = [
+            {"name": run.name}
+            | {column: getattr(run.timing, column) for column in (*_COLUMNS, *_RATES)}
+            | {"samples": len(time.samples), "speedup": speedup, "within_noise": same}
+            | {"notes": ", ".join(note.id for note in run.timing.notes), "error": None}
+            | {"step": time.median if self.per_step else None}
+            for run, time, speedup, same in zip(
+                self.runs, self.times, self.speedups, self.within_noise, strict=True
+            )
+        ]
+        return rows + [dict.fromkeys(rows[0]) | {"name": n, "error": e} for n, e in self.failed]
+
+    def save(self, path: files.PathLike) -> None:
+        """Write a page (.html), or the plot in the format that the name ends in, such as .pdf.
+
+        Raises UsageError if the format is unknown or the file cannot be written.
+        """
+        if files.is_page(path):
+            return saving.save_page(self, path)
+        import_module("nbgpu.report.comparison_plot").save(self, path)
+
+
+def _context(runs: Sequence[Run], profiles: Sequence[Profile]) -> Iterator[Fact]:
+    """What is unknown of a run is no difference."""
+    facts = [run.facts for run in runs]
+    if profiles:
+        batches = [profile.batches() for profile in profiles]
+        # Where the batches vary, as padded text does, two runs may see other ones by chance.
+        shared = set(batches[0]).intersection(*batches)
+        for own, profile, shapes in zip(facts, profiles, batches, strict=True):
+            own["dtype"] = profile.dtype() or ""
+            own["batch shape"] = "" if shared else ", ".join(shapes[:3])
+    for name in dict.fromkeys(name for own in facts for name in own):
+        values = tuple(own.get(name, "") for own in facts)
+        if len(set(values) - {""}) > 1:
+            yield Fact(name, values)
+
+
+def of_runs(runs: Sequence[Run], failed: Sequence[tuple[str, str]] = ()) -> Comparison:
+    traces = [run.trace for run in runs if run.trace]
+    profiles = list(map(Profile, traces)) if len(traces) == len(runs) else []
+    found = Comparison(tuple(runs), tuple(failed), tuple(_context(runs, profiles)))
+    if len(profiles) != 2:
+        return found
+    found = replace(found, went=only_in(*traces), came=only_in(*traces[::-1]))
+    if any(profile.per_step != found.per_step for profile in profiles):
+        return found  # a step of one cannot be set against all of the other
+    return replace(found, differences=tuple(between(*(each.parts() for each in profiles))))
+
+
+def _run(result: object, name: str) -> Run:
+    if isinstance(result, Trace):
+        span, device = result._recording.span, result._recording.device or "CPU"
+        figures: dict[str, Any] = {"total": span, "returned": span, "backlog": 0.0}
+        result = Timing(**figures, device=device, trace=result, setup=result.setup, name=name)
+    if not isinstance(result, Timing):
+        raise UsageError(
+            f"Cannot compare this {type(result).__name__}. "
+            "Give timings, traces, their names, or the paths of their files."
+        )
+    return Run(name, result)
+
+
+def _file(path: files.PathLike, names: Sequence[str]) -> object:
+    if isinstance(path, str) and not os.path.exists(os.path.expanduser(path)):
+        advice = did_you_mean(path, names) if names else "Give one with `%%gputime --name LABEL`."
+        raise UsageError(f"No timing or file is named {path!r}. {plain(advice)}")
+    return saving.load(path)
+
+
+def compare(*runs: object) -> Comparison:
+    """Set runs against the first, and explain the difference if there are two.
+
+    Each is a result, a timing's name, or the path of a saved run or of a profiler's trace. With
+    none, all named timings are compared. Raises UsageError for what is none of these.
+    """
+    named = recent.named()
+    if not (runs or named):
+        raise UsageError("No timing has a name yet. Add `--name LABEL` to `%%gputime` first.")
+    paths = [each for each in runs if isinstance(each, str | os.PathLike)]
+    short = len({Path(each).name for each in paths}) == len(paths)
+    found, failed = [], []
+    for number, given in enumerate(runs or named, start=1):
+        if isinstance(given, str) and given in named:
+            if isinstance(timing := named[given], str):
+                failed.append((given, timing))
+            else:
+                found.append(Run(given, timing))
+        elif isinstance(given, str | os.PathLike):
+            found.append(_run(_file(given, list(named)), Path(given).name if short else str(given)))
+        else:
+            found.append(_run(given, getattr(given, "name", None) or f"run {number}"))
+    if not found:
+        errors = ", ".join(f"{name!r} with {error}" for name, error in failed)
+        raise UsageError(f"The last timing of each name failed: {errors}. Time the code again.")
+    return of_runs(found, failed)

@@ -1,0 +1,137 @@
+"""Where two runs differ: by phase, layer, operation and line, and in what they ran with."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from nbgpu.analysis import tables
+from nbgpu.analysis.idle import Idleness
+from nbgpu.analysis.steps import unit_of
+from nbgpu.analysis.trace import Finding, Trace
+from nbgpu.frameworks.capture import HOST
+from nbgpu.frameworks.landmarks import FORWARD
+from nbgpu.record.source import Line
+
+PHASE, LAYER, HOST_LINE, DEVICE_LINE = "phase", "layer", "line on the host", "line on the device"
+HOST_OPERATION, DEVICE_OPERATION = "operation on the host", "operation on the device"
+_INDEX = re.compile(r"(?<![^.])\d+(?=\.|$)")
+
+Parts = dict[str, dict[str, float]]  # for each way to split a run, the amount under each name
+
+
+class Difference(NamedTuple):
+    """Seconds, in a step if the runs have steps. A part that one run lacks counts as 0 there."""
+
+    by: str
+    name: str
+    before: float
+    after: float
+
+    @property
+    def change(self) -> float:
+        return self.after - self.before
+
+
+def _line(line: Line) -> str:
+    """Name a line without its number, which moves, or its cell, which is new at each run."""
+    file = "" if line.in_cell else os.path.basename(line.file)
+    inside = " ".join(filter(None, [file, line.function and f"{line.function}()"]))
+    return f"{inside}: {line.source}" if inside else line.source
+
+
+def _layer(name: str) -> str:
+    return _INDEX.sub("*", name, count=1)
+
+
+class Profile:
+    """A trace's steady step or, if it has none in detail, its whole run."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._recording = trace, trace._recording
+        self._unit = unit_of(self._recording)
+        self._operations = tables.operations(self._recording.events, self._unit.detail)
+        self.per_step = self._unit.per_step
+
+    def _amounts(self) -> Iterator[tuple[str, str, float]]:
+        trace, recording, count = self._trace, self._recording, self._unit.counts[0]
+        for phase in trace.phases:
+            # The host's time would put all of the device's work in the phase that waits for it.
+            seconds = phase.host if phase.device is None else phase.device + (phase.idle or 0)
+            yield PHASE, phase.name, seconds
+        for layer in trace.layers:
+            yield LAYER, _layer(layer.name), layer.forward + layer.backward
+        on_device = any(each.kind != HOST for each in self._operations) and not trace.estimated
+        by = DEVICE_OPERATION if on_device else HOST_OPERATION
+        for each in self._operations:
+            if on_device != (each.kind == HOST):
+                yield (
+                    by,
+                    each.name,
+                    each.total / count,
+                )
+        idle, events = Idleness(recording, self._unit), recording.events
+        at = recording.place_at(events.asked[idle.work])
+        device = np.bincount(at, events.length[idle.work], len(recording.places)) / count
+        for place, host, queued in zip(recording.places, idle.host, device, strict=True):
+            if place.lines:
+                yield HOST_LINE, _line(place.blamed or place.lines[-1]), host
+                yield DEVICE_LINE, _line(place.lines[-1]), queued
+
+    def parts(self) -> Parts:
+        found: Parts = defaultdict(lambda: defaultdict(float))
+        for by, name, seconds in self._amounts():
+            if seconds:
+                found[by][name] += float(seconds)
+        return found
+
+    def dtype(self) -> str | None:
+        """Return the dtype in which most time went."""
+        seconds: dict[str, float] = defaultdict(float)
+        on_device = [each for each in self._operations if each.kind != HOST and each.dtype]
+        for each in on_device or self._operations:
+            if each.dtype:
+                seconds[each.dtype] += each.total
+        return max(seconds, key=seconds.__getitem__, default=None)
+
+    def batches(self) -> list[str]:
+        """Return the shapes of what each detailed step's model was given first."""
+        recording, events = self._recording, self._recording.events
+        forward = np.array([place.phase == FORWARD for place in recording.places])
+        chosen = events.of(HOST) & (events.inputs > 0) & self._unit.detail.holds(events.asked)
+        calls = np.flatnonzero(chosen & forward[recording.place_at(events.asked)])
+        calls = calls[np.argsort(events.start[calls])]
+        steps = np.searchsorted(recording.step_ends, events.start[calls])
+        found = []
+        for first in calls[np.unique(steps, return_index=True)[1]]:
+            shapes = events.texts[events.inputs[first]].partition(" ")[2].split(", ")
+            # An embedding takes its weights first.
+            found.append(shapes[-1 if events.texts[events.name[first]] == "aten::embedding" else 0])
+        return list(dict.fromkeys(found))
+
+
+def between(
+    before: Mapping[str, Mapping[str, float]], after: Mapping[str, Mapping[str, float]]
+) -> list[Difference]:
+    """Return the largest changes first, of the splits that both runs have."""
+    found = [
+        Difference(by, name, before[by].get(name, 0), after[by].get(name, 0))
+        for by in before
+        if by in after
+        for name in {**before[by], **after[by]}
+    ]
+    return sorted(found, key=lambda each: -abs(each.change))
+
+
+def only_in(one: Trace, other: Trace) -> tuple[Finding, ...]:
+    """Return the first trace's findings that the other lacks."""
+
+    def key(finding: Finding) -> object:
+        # A run can have several pauses of the host, each at the line that its text quotes first.
+        return finding.id, re.findall("`.*?`", finding.text)[:1] if finding.id == "host" else None
+
+    others = list(map(key, other.findings))
+    return tuple(each for each in one.findings if key(each) not in others)
