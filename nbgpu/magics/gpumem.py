@@ -52,8 +52,8 @@ def _parser() -> Parser:
         "%gpumem",
         usage="%gpumem [--once [LABEL]] [--cluster CLIENT]\n"
         "       %gpumem vars [NAME] | free | plot | stop | track on | track off\n"
-        "       %%gpumem [--lines [--follow PACKAGE]] [-o] [-v NAME] [-q]\n"
-        "       %%gpumem --fit NAME [--within SIZE] [-o] [-v NAME] [-q]",
+        "       %%gpumem [--lines [--follow PACKAGE]] [--save PATH] [-o] [-v NAME] [-q]\n"
+        "       %%gpumem --fit NAME [--within SIZE] [--save PATH] [-o] [-v NAME] [-q]",
         description=_DESCRIPTION,
         examples=_EXAMPLES,
         subcommands=_COMMANDS,
@@ -77,6 +77,7 @@ def _parser() -> Parser:
         help="with --fit: on a card of this size",
     )
     add("--cluster", metavar="CLIENT", help="show the workers of this Dask client")
+    parser.add_save_option()
     parser.add_result_options()
     return parser
 
@@ -93,7 +94,7 @@ def _command(typed: argparse.Namespace) -> str | None:
         raise UsageError("`%gpumem vars` opens one variable at a time. See `%gpumem?`.")
     if command not in ("track", "vars") and rest:
         raise UsageError(f"`%gpumem {command}` takes no {rest[0]!r}. See `%gpumem?`.")
-    for option in ("lines", "follow", "fit", "within"):
+    for option in ("lines", "follow", "fit", "within", "save"):
         if getattr(typed, option):
             raise UsageError(f"--{option} is for a cell. Put `%%gpumem` on its first line.")
     if command and typed.cluster:
@@ -108,7 +109,7 @@ def _command(typed: argparse.Namespace) -> str | None:
 def _check_cell(typed: argparse.Namespace, options: argparse.Namespace) -> None:
     if typed.words or typed.once or typed.cluster or typed.budget is not None:
         raise UsageError(
-            "%%gpumem takes only -o, -v, -q, --lines and --fit. Put the code below it."
+            "%%gpumem takes only -o, -v, -q, --lines, --fit and --save. Put the code below it."
         )
     if typed.fit is not None and typed.lines:
         raise UsageError("--fit and --lines do not go together. Use one at a time.")
@@ -247,22 +248,29 @@ class GpuMemMagic(Magic):
     def _fit(self, source: str, typed: argparse.Namespace, options: argparse.Namespace) -> Any:
         __tracebackhide__ = True
         _check_cell(typed, options)
+        from nbgpu.magics import keeping
         from nbgpu.magics.cell import without_own_frames
         from nbgpu.magics.gpumem_fit import fit_cell
 
+        path = keeping.target(options)
         try:
             fit = fit_cell(self.shell, source, typed.fit, options.within, quiet=options.quiet)
         except BaseException as error:
             raise without_own_frames(error)  # noqa: B904 (it is the same error)
-        return self.deliver(fit, options)
+        result = self.deliver(fit := keeping.with_cell(fit, source), options)
+        if path:
+            fit.save(path)
+        return result
 
     def _measure(self, source: str, typed: argparse.Namespace, options: argparse.Namespace) -> Any:
         __tracebackhide__ = True
         _check_cell(typed, options)
+        from nbgpu.magics import keeping
         from nbgpu.magics.cell import Cell, without_own_frames
         from nbgpu.magics.progress import ProgressLine
         from nbgpu.memory.tracker import MemoryTracker
 
+        path = keeping.target(options)
         if options.lines:
             from nbgpu.memory.by_line import ByLine
             from nbgpu.record.source import packages
@@ -274,7 +282,7 @@ class GpuMemMagic(Magic):
             tracker = MemoryTracker()
         try:
             body = Cell(self.shell, source)
-            with tracker:
+            with keeping.offering(source) as stacked, tracker:
                 value = body.run()
         except BaseException as error:
             # The peak matters most when memory ran out.
@@ -283,7 +291,9 @@ class GpuMemMagic(Magic):
                 self.deliver(tracker.result, options)
             raise without_own_frames(error)  # noqa: B904 (it is the same error)
         change = tracker.result if options.lines else _with_advice(tracker.result)
+        change = keeping.with_cell(change, source)
         result = self.deliver(change, options)
+        stacked.finish(change, path, self.shell.user_ns)
         return result if options.output else value
 
 

@@ -100,7 +100,7 @@ def time(magic: Magic, options: argparse.Namespace, cell: Cell) -> Any:
     names = ("cold", "events", "name", "trace", "steps", "follow")
     wanted = Options(**{name: getattr(options, name) for name in names})
     counts = _count("--bytes", options.bytes, cell), _count("--flops", options.flops, cell)
-    path = keeping.target(options)
+    path, stacked = keeping.target(options), keeping.take_offer()
     timing: Timing
     if options.cluster:
         client = magic.variable(options.cluster)
@@ -119,7 +119,9 @@ def time(magic: Magic, options: argparse.Namespace, cell: Cell) -> Any:
         timing = annotate(timing, evidence) if evidence else timing
         recent.remember(timing)
         returned = magic.deliver(timing, options)
-        if path:
+        if stacked:
+            stacked.timing, stacked.path, stacked.variable = timing, path, options.variable
+        elif path:
             timing.save(path)
     return returned if options.output else value
 
@@ -129,7 +131,7 @@ def compare(magic: Magic, options: argparse.Namespace, labels: list[str]) -> Any
 
     path, comparison = keeping.target(options), compare(*dict.fromkeys(labels))
     returned = magic.deliver(comparison, options)
-    if has_front_end(magic.shell) and not options.quiet:
+    if comparison.times and has_front_end(magic.shell) and not options.quiet:
         from nbgpu.report import comparison_plot
 
         image = base64.b64encode(comparison_plot.png(comparison)).decode()

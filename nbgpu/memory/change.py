@@ -7,7 +7,7 @@ from nbgpu.analysis.leaks import Leak
 from nbgpu.analysis.parts import LayerMemory, LiveMemory
 from nbgpu.analysis.replay import LineMemory, Point
 from nbgpu.record.source import Line
-from nbgpu.result import Result
+from nbgpu.result import Measurement
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class FailedRequest:
 
 
 @dataclass(frozen=True)
-class MemoryChange(Result):
+class MemoryChange(Measurement):
     """`delta` and `peak` are of all the devices together, or None if nothing could be measured."""
 
     _view = "changes"

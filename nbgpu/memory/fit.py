@@ -19,7 +19,7 @@ from nbgpu.memory.change import MemoryChange
 from nbgpu.memory.process import room_on
 from nbgpu.memory.tracker import MemoryTracker
 from nbgpu.monitor.usage import memory_usage
-from nbgpu.result import Result
+from nbgpu.result import Measurement
 from nbgpu.units import MIB, parse_count, parse_size
 
 MOST_RUNS = 8
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fit(Result):
+class Fit(Measurement):
     """`largest` is 0 if no size fits, and None if the peak is constant or cannot be predicted."""
 
     _view = "fit"
@@ -241,6 +241,7 @@ class Search:
             predictable=predictable,
             change=self._changes[best or min(self._changes)],
             curves=device.curves,
+            setup=self._changes[min(self._changes)].setup,
         )
 
 

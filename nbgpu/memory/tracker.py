@@ -16,6 +16,7 @@ from nbgpu.monitor.cuda_state import read_cuda_state, read_pools
 from nbgpu.monitor.history import HISTORY
 from nbgpu.monitor.sources import HOST, Reading, choose
 from nbgpu.monitor.usage import DeviceMemory, discover_if_wanted, measure
+from nbgpu.record.setup import read_setup
 from nbgpu.record.source import packages
 from nbgpu.record.wait import QUEUED, wait
 
@@ -194,12 +195,13 @@ class MemoryTracker:
                     DeviceChange(device.uuid, device.label, *figures, ledger.reserved(pools))
                 )
         notes = tuple(f"{name} failed: {why}" for name, why in self._failures.items())
+        counted = {uuid for _, uuid in keys} - {CPU}
+        setup = read_setup(each.name or each.label for each in devices if each.uuid in counted)
         if not changes:
-            return MemoryChange((), notes=notes)
+            return MemoryChange((), notes=notes, setup=setup)
         start, end, peak, exact = ledger.levels(keys)
-        return MemoryChange(
-            tuple(changes), end - start, peak, exact, notes, fragments=ledger.fragments(keys)
-        )
+        whole = tuple(changes), end - start, peak, exact, notes
+        return MemoryChange(*whole, fragments=ledger.fragments(keys), setup=setup)
 
     @property
     def result(self) -> MemoryChange:

@@ -1,8 +1,10 @@
 """A comparison: one sentence, the runs in a table, and then where two of them differ."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from nbgpu.frameworks.landmarks import BACKWARD, DATA, FORWARD, OPTIMIZER
+from nbgpu.memory.change import MemoryChange
 from nbgpu.report.blocks import (
     BLUE,
     GREY,
@@ -20,15 +22,16 @@ from nbgpu.report.blocks import (
 from nbgpu.report.timing import rates, runs
 from nbgpu.result import layout
 from nbgpu.runs import differences as by
-from nbgpu.runs.comparison import Comparison, Run
+from nbgpu.runs.comparison import Comparison
 from nbgpu.runs.differences import Difference
 from nbgpu.timing.notes import FEWEST_FOR_SPREAD
+from nbgpu.timing.values import Timing
 from nbgpu.units import format_duration as duration
-from nbgpu.units import plain, plural, quoted
+from nbgpu.units import format_size, plain, plural, quoted
 
 NAME_WIDTH = 40
 _SHOWN = 5
-_LISTED_SHARE = 0.01  # of the slower run's time, for a change to be listed
+_LISTED_SHARE = 0.01  # of the larger time or peak, for a change to count
 _CAUSE_SHARE = 0.5  # of the whole change, for one part to be its cause
 _PAUSE_FACTOR = 1.1  # a mean step against the median
 _PHASES = {
@@ -37,11 +40,17 @@ _PHASES = {
     BACKWARD: "the backward pass",
     OPTIMIZER: "the optimizer",
 }
+_ROLES = {
+    "optimizer": "the optimizer's state",
+    "temporary": "temporary memory",
+    "other": "other memory",
+}
 _FOLDS = {
-    "By layer": [by.LAYER],
+    "By layer": [by.LAYER, by.LAYER_AT_PEAK],
     "By operation": [by.DEVICE_OPERATION, by.HOST_OPERATION],
     "By line": [by.HOST_LINE, by.DEVICE_LINE],
 }
+_Unit = Callable[[float], str]
 
 
 def _factor(speedup: float, digits: int) -> str:
@@ -59,9 +68,8 @@ def verdicts(comparison: Comparison) -> list[str]:
     ]
 
 
-def _moved(subject: str, before: float, after: float) -> str:
-    verb = "fell" if after < before else "rose"
-    return f"{subject} {verb} from {duration(before)} to {duration(after)}"
+def _moved(subject: str, before: float, after: float, unit: _Unit = duration) -> str:
+    return f"{subject} {'fell' if after < before else 'rose'} from {unit(before)} to {unit(after)}"
 
 
 def _cause(differences: Sequence[Difference], change: float) -> str:
@@ -88,7 +96,7 @@ def _pauses(comparison: Comparison) -> str:
     return f"With its pauses, {_moved('the average step', one.mean, other.mean)}."
 
 
-def _lead(comparison: Comparison) -> tuple[str, str]:
+def _time(comparison: Comparison) -> tuple[str, str]:
     """Return the verdict on the time of two runs, and what follows it."""
     (before, after), same = (time.median for time in comparison.times), comparison.within_noise[1]
     each, speedup = " a step" * comparison.per_step, comparison.speedups[1]
@@ -97,15 +105,42 @@ def _lead(comparison: Comparison) -> tuple[str, str]:
     if same:
         return "Within the noise:", f"{both}{each}. {pauses}"
     verdict = _factor(speedup, 3 if 0.5 < speedup < 2 else 2) + each
-    cause = (
-        _cause(comparison.differences, after - before)
-        or f"{duration(after)}, from {duration(before)}"
-    )
-    return f"{verdict}{' (noise unknown)' * (same is None)}:", f"{cause}. {pauses}"
+    verdict += " (noise unknown)" * (same is None)
+    cause = _cause(comparison.differences, after - before)
+    cause = cause or f"{duration(after)}, from {duration(before)}"
+    return f"{verdict}:", f"{cause}. {pauses}"
+
+
+def _peak(comparison: Comparison) -> str:
+    before, after = comparison.peaks
+    exact = all(run.memory and run.memory.exact for run in comparison.runs)
+    subject = "The peak" if exact else "The peak, as far as it was seen,"
+    if abs(after - before) <= _LISTED_SHARE * max(before, after):
+        return f"{subject} is unchanged."
+    role = next((each for each in comparison.differences if each.by == by.ROLE), None)
+    text = _moved(subject, before, after, format_size)
+    if role and role.change / (after - before) >= _CAUSE_SHARE:
+        return f"{text}: {_moved(_ROLES.get(role.name, role.name), *role[2:], format_size)}."
+    return f"{text}."
+
+
+def _growth(one: MemoryChange, other: MemoryChange) -> str:
+    if one.growth is None or other.growth is None or bool(one.growth) == bool(other.growth):
+        return ""
+    when = "no longer" if one.growth else "now"
+    return f"Memory {when} grows by {format_size(one.growth or other.growth)} a step."
+
+
+def _lead(comparison: Comparison) -> list[str]:
+    """Return the answer for two runs. Its first part is the verdict."""
+    parts = list(_time(comparison)) if comparison.timings else []
+    if comparison.peaks:
+        parts += [_peak(comparison), _growth(*(r.memory for r in comparison.runs if r.memory))]
+    return [part.strip() for part in parts if part]
 
 
 def summary(comparison: Comparison) -> str:
-    return " ".join(_lead(comparison)).strip() if len(comparison.runs) == 2 else ""
+    return " ".join(_lead(comparison)) if len(comparison.runs) == 2 else ""
 
 
 def _shared_start(one: str, other: str) -> int:
@@ -133,45 +168,52 @@ def names(comparison: Comparison, width: int) -> list[str]:
     return short if len(set(short)) == len(set(whole)) else whole
 
 
-def _basis(run: Run, per_step: bool) -> str:
-    if per_step and run.trace and (steps := run.trace.steps):
+def _basis(timing: Timing, per_step: bool) -> str:
+    if per_step and timing.trace and (steps := timing.trace.steps):
         return f"{len(steps.steady):,} of {plural(steps.count, 'step')}"
-    return runs(run.timing)
+    return runs(timing)
 
 
 def _runs(comparison: Comparison, labels: Sequence[str]) -> Table:
     """A column with nothing in it is left out, and one that never varies becomes the caption."""
     times, timings, per_step = comparison.times, comparison.timings, comparison.per_step
-    longest = max(time.median for time in times) or 1
+    count, medians = len(comparison.runs), [time.median for time in times]
+    drawn = medians or comparison.peaks
     columns: dict[str, Sequence[Cell]] = {
-        "name": labels[: len(times)],
-        "a step" if per_step else "time": [duration(time.median) for time in times],
-        "": [Bar([(t.median / longest, BLUE if n else GREY)]) for n, t in enumerate(times)],
+        "name": labels[:count],
+        "a step" if per_step else "time": list(map(duration, medians)),
         "IQR": ["" if time.iqr is None else duration(time.iqr) for time in times],
-        "speed-up": verdicts(comparison),
+        "peak": list(map(format_size, comparison.peaks)),
+        "": [Bar([(n / (max(drawn) or 1), BLUE if i else GREY)]) for i, n in enumerate(drawn)],
+        "speed-up": verdicts(comparison) if times else (),
         "rate": [", ".join(rates(timing)) for timing in timings],
-        "from": [_basis(run, per_step) for run in comparison.runs],
+        "from": [_basis(timing, per_step) for timing in timings],
         "waited for": [timing.device for timing in timings],
         "notes": [", ".join(note.id for note in timing.notes) for timing in timings],
     }
     alike = [title for title in ("from", "waited for") if len(set(map(str, columns[title]))) == 1]
     caption = " · ".join(f"{title} {columns.pop(title)[0]}" for title in alike)
     header = [title for title, cells in columns.items() if any(cells)]
-    header += ["notes"] if comparison.failed and "notes" not in header else []
+    if comparison.failed and "notes" not in header:
+        header, columns["notes"] = [*header, "notes"], [""] * count
     rows = [list(row) for row in zip(*(columns[title] for title in header), strict=True)]
-    for label, (_, error) in zip(labels[len(times) :], comparison.failed, strict=True):
+    for label, (_, error) in zip(labels[count:], comparison.failed, strict=True):
         rows.append([label, "failed", *[""] * (len(header) - 3), f"its last timing raised {error}"])
-    right = [n for n, title in enumerate(header) if title in ("a step", "time", "IQR")]
+    right = [n for n, title in enumerate(header) if title in ("a step", "time", "IQR", "peak")]
     return Table(header, rows, right=right, caption=caption)
 
 
 def _changes(comparison: Comparison, kind: str) -> Table:
-    least = _LISTED_SHARE * max(time.median for time in comparison.times)
+    unit = format_size if kind in by.IN_BYTES else duration
+    wholes = comparison.peaks if kind in by.IN_BYTES else [t.median for t in comparison.times]
+    least = _LISTED_SHARE * max(wholes, default=0)
+    if kind not in by.IN_BYTES and all(comparison.within_noise):
+        least = math.inf  # these would be noise too
     rows: list[list[Cell]] = [
         [
-            *(duration(amount) if amount else "–" for amount in (each.before, each.after)),
-            ("+" if each.change > 0 else "−") + duration(abs(each.change)),
-            each.name if kind == by.PHASE else Code(each.name),
+            *(unit(amount) if amount else "–" for amount in (each.before, each.after)),
+            ("+" if each.change > 0 else "−") + unit(abs(each.change)),
+            each.name if kind in (by.PHASE, by.ROLE) else Code(each.name),
         ]
         for each in comparison.differences
         if each.by == kind and abs(each.change) > least
@@ -194,8 +236,8 @@ def _advice(comparison: Comparison) -> str:
 def _(comparison: Comparison) -> Blocks:
     labels = names(comparison, NAME_WIDTH)
     if len(comparison.runs) == 2:
-        verdict, rest = _lead(comparison)
-        yield Paragraph(Strong(verdict), rest.strip())
+        verdict, *rest = _lead(comparison)
+        yield Paragraph(Strong(verdict), *rest)
     if facts := comparison.context:
         said = (f"{f.name} {' → '.join(value or '?' for value in f.values)}" for f in facts)
         yield Paragraph(Words(f"Also different: {'; '.join(said)}."))
@@ -203,7 +245,6 @@ def _(comparison: Comparison) -> Blocks:
     yield from (Paragraph(Strong("New:"), each.text, each.advice) for each in comparison.came)
     yield _runs(comparison, labels)
     yield Paragraph(Muted(_advice(comparison)))
-    if not comparison.within_noise[-1]:  # or these would be noise too
-        yield _changes(comparison, by.PHASE)
-        for title, kinds in _FOLDS.items():
-            yield Fold(title, [_changes(comparison, kind) for kind in kinds])
+    yield from (_changes(comparison, kind) for kind in (by.PHASE, by.ROLE))
+    for title, kinds in _FOLDS.items():
+        yield Fold(title, [_changes(comparison, kind) for kind in kinds])

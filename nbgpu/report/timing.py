@@ -111,8 +111,7 @@ def _(timing: Timing) -> Blocks:
     yield from (Paragraph(Muted(line)) for line in _details(timing))
     yield _lines(timing)
     yield from (Paragraph(Muted(f"[{note.id}] {note.text}")) for note in timing.notes)
-    if timing.trace:
-        yield timing.trace
+    yield from filter(None, (timing.trace, timing.memory))
 
 
 def history_html(timings: Sequence[Timing]) -> str:

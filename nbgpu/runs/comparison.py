@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 from nbgpu.analysis.trace import Finding, Trace
 from nbgpu.errors import UsageError
+from nbgpu.memory.change import MemoryChange
+from nbgpu.memory.tracker import MemoryTracker
 from nbgpu.record import files
 from nbgpu.result import Result
 from nbgpu.runs import noise, saving
-from nbgpu.runs.differences import Difference, Profile, between, only_in
+from nbgpu.runs.differences import Difference, Profile, between, only_in, peak_parts
 from nbgpu.timing import recent
 from nbgpu.timing.values import Timing
 from nbgpu.units import did_you_mean, plain
@@ -23,16 +25,20 @@ _RATES = ("bytes_per_second", "flops_per_second")
 
 class Run(NamedTuple):
     name: str
-    timing: Timing
+    timing: Timing | None
+    memory: MemoryChange | None
 
     @property
     def trace(self) -> Trace | None:
-        return self.timing.trace
+        return self.timing.trace if self.timing else None
 
     @property
     def facts(self) -> dict[str, str]:
-        options = {"traced": str(bool(self.trace)), "L2 flushed": str(self.timing.cold)}
-        return self.timing.setup.facts | options
+        facts = self.memory.setup.facts if self.memory else {}
+        if timing := self.timing:
+            facts |= timing.setup.facts
+            facts |= {"traced": str(bool(timing.trace)), "L2 flushed": str(timing.cold)}
+        return facts
 
 
 class Fact(NamedTuple):
@@ -55,7 +61,16 @@ class Comparison(Result):
 
     @property
     def timings(self) -> tuple[Timing, ...]:
-        return tuple(run.timing for run in self.runs)
+        """Empty, as are the figures of time, unless every run was timed."""
+        found = tuple(run.timing for run in self.runs if run.timing)
+        return found if len(found) == len(self.runs) else ()
+
+    @property
+    def peaks(self) -> tuple[int, ...]:
+        """In bytes. Empty unless every run has one."""
+        found = [run.memory.peak for run in self.runs if run.memory]
+        known = tuple(peak for peak in found if peak is not None)
+        return known if len(known) == len(self.runs) else ()
 
     @property
     def per_step(self) -> bool:
@@ -89,16 +104,15 @@ class Comparison(Result):
 
     def to_records(self) -> list[dict[str, Any]]:
         """Return a flat row for each name, for `pandas.DataFrame`. A failed one has an `error`."""
-        rows = [
-            {"name": run.name}
-            | {column: getattr(run.timing, column) for column in (*_COLUMNS, *_RATES)}
-            | {"samples": len(time.samples), "speedup": speedup, "within_noise": same}
-            | {"notes": ", ".join(note.id for note in run.timing.notes), "error": None}
-            | {"step": time.median if self.per_step else None}
-            for run, time, speedup, same in zip(
-                self.runs, self.times, self.speedups, self.within_noise, strict=True
-            )
-        ]
+        rows: list[dict[str, Any]] = [{"name": run.name} for run in self.runs]
+        figures = zip(self.timings, self.times, self.speedups, self.within_noise, strict=True)
+        for row, (timing, time, speedup, same) in zip(rows, figures, strict=False):
+            row |= {column: getattr(timing, column) for column in (*_COLUMNS, *_RATES)}
+            row |= {"samples": len(time.samples), "speedup": speedup, "within_noise": same}
+            row |= {"notes": ", ".join(note.id for note in timing.notes)}
+            row |= {"step": time.median if self.per_step else None}
+        for row, run in zip(rows, self.runs, strict=True):
+            row |= {"peak": run.memory.peak if run.memory else None, "error": None}
         return rows + [dict.fromkeys(rows[0]) | {"name": n, "error": e} for n, e in self.failed]
 
     def save(self, path: files.PathLike) -> None:
@@ -108,6 +122,8 @@ class Comparison(Result):
         """
         if files.is_page(path):
             return saving.save_page(self, path)
+        if not self.timings:
+            raise UsageError("Only times have a plot. Give a name that ends in .html.")
         import_module("nbgpu.report.comparison_plot").save(self, path)
 
 
@@ -131,15 +147,22 @@ def of_runs(runs: Sequence[Run], failed: Sequence[tuple[str, str]] = ()) -> Comp
     traces = [run.trace for run in runs if run.trace]
     profiles = list(map(Profile, traces)) if len(traces) == len(runs) else []
     found = Comparison(tuple(runs), tuple(failed), tuple(_context(runs, profiles)))
-    if len(profiles) != 2:
-        return found
-    found = replace(found, went=only_in(*traces), came=only_in(*traces[::-1]))
-    if any(profile.per_step != found.per_step for profile in profiles):
-        return found  # a step of one cannot be set against all of the other
-    return replace(found, differences=tuple(between(*(each.parts() for each in profiles))))
+    if not (found.timings or found.peaks):
+        raise UsageError("These have nothing to compare: each needs a time, or each a peak.")
+    differences: list[Difference] = []
+    if len(profiles) == 2:
+        found = replace(found, went=only_in(*traces), came=only_in(*traces[::-1]))
+        # A step of one cannot be set against all of the other.
+        if all(profile.per_step == found.per_step for profile in profiles):
+            differences += between(*(profile.parts() for profile in profiles))
+    if len(found.peaks) == 2:
+        differences += between(*(peak_parts(run.memory) for run in runs if run.memory))
+    return replace(found, differences=tuple(differences))
 
 
 def _run(result: object, name: str) -> Run:
+    if isinstance(result, MemoryChange | MemoryTracker):
+        return Run(name, None, result.result if isinstance(result, MemoryTracker) else result)
     if isinstance(result, Trace):
         span, device = result._recording.span, result._recording.device or "CPU"
         figures: dict[str, Any] = {"total": span, "returned": span, "backlog": 0.0}
@@ -147,9 +170,9 @@ def _run(result: object, name: str) -> Run:
     if not isinstance(result, Timing):
         raise UsageError(
             f"Cannot compare this {type(result).__name__}. "
-            "Give timings, traces, their names, or the paths of their files."
+            "Give timings, traces or results of `%%gpumem`, or their names or files."
         )
-    return Run(name, result)
+    return Run(name, result, result.memory)
 
 
 def _file(path: files.PathLike, names: Sequence[str]) -> object:
@@ -176,7 +199,7 @@ def compare(*runs: object) -> Comparison:
             if isinstance(timing := named[given], str):
                 failed.append((given, timing))
             else:
-                found.append(Run(given, timing))
+                found.append(_run(timing, given))
         elif isinstance(given, str | os.PathLike):
             found.append(_run(_file(given, list(named)), Path(given).name if short else str(given)))
         else:

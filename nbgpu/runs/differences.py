@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +14,19 @@ from nbgpu.analysis.steps import unit_of
 from nbgpu.analysis.trace import Finding, Trace
 from nbgpu.frameworks.capture import HOST
 from nbgpu.frameworks.landmarks import FORWARD
+from nbgpu.memory.change import MemoryChange
 from nbgpu.record.source import Line
 
 PHASE, LAYER, HOST_LINE, DEVICE_LINE = "phase", "layer", "line on the host", "line on the device"
 HOST_OPERATION, DEVICE_OPERATION = "operation on the host", "operation on the device"
+ROLE, LAYER_AT_PEAK = IN_BYTES = "role at the peak", "layer at the peak"
 _INDEX = re.compile(r"(?<![^.])\d+(?=\.|$)")
 
 Parts = dict[str, dict[str, float]]  # for each way to split a run, the amount under each name
 
 
 class Difference(NamedTuple):
-    """Seconds, in a step if the runs have steps. A part that one run lacks counts as 0 there."""
+    """Bytes at the peak, or seconds: in a step if the runs have steps. An absent part has 0."""
 
     by: str
     name: str
@@ -113,14 +115,19 @@ class Profile:
         return list(dict.fromkeys(found))
 
 
-def between(
-    before: Mapping[str, Mapping[str, float]], after: Mapping[str, Mapping[str, float]]
-) -> list[Difference]:
+def peak_parts(memory: MemoryChange) -> Parts:
+    layers: dict[str, float] = defaultdict(int)
+    for layer in memory.layers:
+        layers[_layer(layer.name)] += layer.size
+    return {ROLE: dict(memory.roles), LAYER_AT_PEAK: layers}
+
+
+def between(before: Parts, after: Parts) -> list[Difference]:
     """Return the largest changes first, of the splits that both runs have."""
     found = [
         Difference(by, name, before[by].get(name, 0), after[by].get(name, 0))
         for by in before
-        if by in after
+        if before[by] and after.get(by)
         for name in {**before[by], **after[by]}
     ]
     return sorted(found, key=lambda each: -abs(each.change))

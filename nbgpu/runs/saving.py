@@ -16,6 +16,8 @@ _KINDS = {
     "cluster timing": "nbgpu.cluster.values:ClusterTiming",
     "timing": "nbgpu.timing.values:Timing",
     "trace": "nbgpu.analysis.trace:Trace",
+    "memory": "nbgpu.memory.change:MemoryChange",
+    "fit": "nbgpu.memory.fit:Fit",
 }
 
 

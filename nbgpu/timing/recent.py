@@ -29,6 +29,11 @@ def remember(timing: Timing) -> None:
             del _named[next(iter(_named))]
 
 
+def amend_latest(timing: Timing) -> None:
+    _recent.pop()
+    remember(timing)
+
+
 def remember_failure(name: str | None, error: BaseException) -> None:
     """Mark a name, so that its earlier timing does not pass for that of the new code."""
     if name is not None and not isinstance(error, UsageError):  # which is raised before any run

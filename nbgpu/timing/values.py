@@ -9,6 +9,7 @@ from nbgpu.result import Measurement
 
 if TYPE_CHECKING:
     from nbgpu.analysis.trace import Trace
+    from nbgpu.memory.change import MemoryChange
 
 
 def quartiles(values: Sequence[float]) -> tuple[float, float]:
@@ -60,6 +61,7 @@ class Timing(Measurement):
     first: float | None = None  # the very first run, which is in no sample
     lines: tuple[Line, ...] = ()
     trace: "Trace | None" = None  # where the time went, if that was asked for
+    memory: "MemoryChange | None" = None  # if `%%gpumem` was stacked on the magic
     cold: bool = False  # whether L2 was flushed before each run
     event_interval: float | None = None  # between two CUDA events, idle gaps included
     bytes: float | None = None  # moved by one run, by the user's count
@@ -74,7 +76,7 @@ class Timing(Measurement):
         return self.setup.versions
 
     def to_dict(self) -> dict[str, Any]:
-        """Return all fields and rates as plain values for JSON, with the versions and the CPU."""
+        """Return its figures and rates as plain values for JSON, with the versions and the CPU."""
 
         def plain(value: Any) -> Any:
             if isinstance(value, tuple):
@@ -82,7 +84,7 @@ class Timing(Measurement):
             return dict(vars(value)) if is_dataclass(value) else value
 
         names = [
-            *(each.name for each in fields(self) if each.name != "setup"),
+            *(each.name for each in fields(self) if each.name not in ("setup", "memory")),
             "gpus",
             "iqr",
             "bytes_per_second",
