@@ -16,11 +16,6 @@ SOURCE = r"""
 #include <float.h>
 #include <assert.h>
 #include <cuda_runtime.h>
-#include <cuda_fp16.h>
-#include <cooperative_groups.h>
-#include <cooperative_groups/reduce.h>
-#include <cooperative_groups/scan.h>
-namespace cg = cooperative_groups;
 #define LEAVE_IF(condition) if (condition) return
 #define INDEX (blockIdx.x * blockDim.x + threadIdx.x)
 
@@ -120,27 +115,6 @@ __global__ void lanes(unsigned* out) {
                  + __syncthreads_or(t == 39);
 }
 
-__global__ void groups(int* out) {
-  cg::thread_block block = cg::this_thread_block();
-  auto tile = cg::tiled_partition<8>(block);
-  __shared__ int turned[32];
-  int t = block.thread_rank();
-  turned[t] = t;
-  tile.sync();
-  int other = turned[tile.meta_group_rank() * 8 + 7 - tile.thread_rank()];
-  cg::sync(block);
-  out[t] = other + 100 * cg::reduce(tile, t, cg::plus<int>());
-  out[32 + t] = cg::inclusive_scan(tile, 1) + 100 * tile.shfl_xor(turned[31 - t], 1);
-}
-
-__global__ void one_atomic_for_a_warp(int* count, int* taken) {
-  if (threadIdx.x % 3) return;
-  cg::coalesced_group active = cg::coalesced_threads();
-  int first;
-  if (active.thread_rank() == 0) first = atomicAdd(count, active.size());
-  taken[active.shfl(first, 0) + active.thread_rank()] += 1;
-}
-
 struct Point {
   float x, y;
   __device__ Point() {}
@@ -151,12 +125,6 @@ __global__ void shared_structs(float* out) {
   points[threadIdx.x] = Point(threadIdx.x);
   __syncthreads();
   out[threadIdx.x] = points[3 - threadIdx.x].y;
-}
-
-__global__ void halves(const half* x, half2* pairs, half scale) {
-  int t = threadIdx.x;
-  half2 both = __halves2half2(x[t] * scale, __float2half(__half2float(x[t]) + 0.5f));
-  pairs[t] = __hfma2(both, __float2half2_rn(2), pairs[t]);
 }
 
 struct Spring { char tag; double rest; float3 pull; };
@@ -210,6 +178,43 @@ __global__ void plain_cpp(int* out) {
   delete one;
 }
 """
+# These are apart, because their headers are slow to compile.
+GROUPS = """
+#include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
+#include <cooperative_groups/scan.h>
+namespace cg = cooperative_groups;
+
+__global__ void groups(int* out) {
+  cg::thread_block block = cg::this_thread_block();
+  auto tile = cg::tiled_partition<8>(block);
+  __shared__ int turned[32];
+  int t = block.thread_rank();
+  turned[t] = t;
+  tile.sync();
+  int other = turned[tile.meta_group_rank() * 8 + 7 - tile.thread_rank()];
+  cg::sync(block);
+  out[t] = other + 100 * cg::reduce(tile, t, cg::plus<int>());
+  out[32 + t] = cg::inclusive_scan(tile, 1) + 100 * tile.shfl_xor(turned[31 - t], 1);
+}
+
+__global__ void one_atomic_for_a_warp(int* count, int* taken) {
+  if (threadIdx.x % 3) return;
+  cg::coalesced_group active = cg::coalesced_threads();
+  int first;
+  if (active.thread_rank() == 0) first = atomicAdd(count, active.size());
+  taken[active.shfl(first, 0) + active.thread_rank()] += 1;
+}
+"""
+HALVES = """
+#include <cuda_fp16.h>
+
+__global__ void halves(const half* x, half2* pairs, half scale) {
+  int t = threadIdx.x;
+  half2 both = __halves2half2(x[t] * scale, __float2half(__half2float(x[t]) + 0.5f));
+  pairs[t] = __hfma2(both, __float2half2_rn(2), pairs[t]);
+}
+"""
 
 
 class Lesson(NamedTuple):
@@ -255,3 +260,7 @@ def _lessons():
 
 
 LESSONS = dict(_lessons())
+
+
+def source_of(name):
+    return next(source for source in (SOURCE, GROUPS, HALVES) if f"void {name}(" in source)

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from cuda_kernels.course import LESSONS, SOURCE
+from cuda_kernels.course import LESSONS, source_of
 
 from nbgpu import kernels
 from nbgpu.errors import DeviceError, UsageError
@@ -280,7 +280,7 @@ def test_what_only_looks_wrong_passes(name):
 def test_a_right_kernel_passes_and_its_arguments_stay(name):
     lesson = LESSONS[name]
     args = lesson.on_device()
-    report = Kernel(SOURCE, name).check(lesson.grid, lesson.block, args, lesson.shared_mem)
+    report = Kernel(source_of(name), name).check(lesson.grid, lesson.block, args, lesson.shared_mem)
     assert report.ok and report.accesses and not report.remark, report
     assert all(np.array_equal(args[i].get(), lesson.args[i]) for i in lesson.expected)
 

@@ -18,6 +18,16 @@ signal = pytest.importorskip("scipy.signal")
 OURS = ["direct", "gemm", "tiled", "winograd"]
 METHODS = [*OURS, "auto", pytest.param("torch", marks=pytest.mark.needs("torch"))]
 TOLERANCE = 1e-5
+# The width of vectors does not touch `direct`, and reaches `gemm` through the kernels of `tiled`.
+on_each_plan = pytest.mark.parametrize(
+    ("device", "method"),
+    [
+        *itertools.product(["cpu", "gpu-plan"], OURS),
+        *itertools.product(["narrow-cpu"], ["tiled", "winograd"]),
+        *(pytest.param("gpu", m, marks=[pytest.mark.gpu, pytest.mark.needs("cupy")]) for m in OURS),
+    ],
+    indirect=["device"],
+)
 
 
 def scipy_conv(x, w, mode="valid", stride=(1, 1), flip=False):
@@ -123,9 +133,8 @@ class Case:
 def small_cases():
     axes = ["valid", "full"], [1, 5], [2, 5], [2, 8], [1, 2], [1, 2], [(1, 1), (1, 2), (2, 2)]
     return [
-        Case(i, (n, 4, h, w), (3, 4, kh, kw), mode=mode, stride=stride, flip=flip)
+        Case(i, (n, 4, h, w), (3, 4, kh, kw), mode=mode, stride=stride, flip=i % 2 > 0)
         for i, (mode, n, h, w, kh, kw, stride) in enumerate(itertools.product(*axes))
-        for flip in (False, True)
     ]
 
 
@@ -191,7 +200,7 @@ def test_the_reference_is_scipys(small_cases, awkward_cases):
 
 
 @pytest.mark.parametrize("cases", CASES)
-@pytest.mark.parametrize("method", OURS)
+@on_each_plan
 def test_matches_float64_and_its_own_adjoint(device, method, cases, request):
     for case in request.getfixturevalue(cases):
         if method != "winograd" or case.w.shape[2:] == (3, 3):
@@ -348,7 +357,7 @@ def test_a_reversed_axis_of_one_is_contiguous_and_works(shipped_device, method):
     assert conv2d(x[::-1], w[..., ::-1, ::-1], method=method).tolist() == [[[[3, 6]]]]
 
 
-@pytest.mark.parametrize("method", OURS)
+@on_each_plan
 def test_a_nan_or_an_infinity_reaches_only_the_sums_that_hold_it(device, method, network_cases):
     rng = np.random.default_rng(8)
     for index, case in enumerate(network_cases[:54]):

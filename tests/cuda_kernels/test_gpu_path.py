@@ -14,16 +14,18 @@ pytestmark = pytest.mark.cupy
 def test_every_kernel_compiles_with_nvrtc_and_stays_in_registers(use, monkeypatch, architecture):
     from cupy_backends.cuda.libs import nvrtc
 
-    device, programs = use("gpu-plan"), set()
+    device, programs = use("gpu-plan"), []
     monkeypatch.setattr(
-        "nbgpu.kernels.plan.launcher", lambda _, each: programs.add(each) or (lambda *_: None)
+        "nbgpu.kernels.plan.launcher", lambda _, each: programs.append(each) or (lambda *_: None)
     )
     launch_all()
     assert {each.name for each in programs} | CPU_ONLY == {
         path.stem for path in program.SOURCES.glob("*.cu")
     }
     assert device.tuning is gpu.GpuDevice.tuning
-    for each in programs:
+    if architecture != "sm_90":  # a kernel's last variant has its widest tile or type
+        programs = {each.name: each for each in dict.fromkeys(programs)}.values()
+    for each in set(programs):
         if each.name in CPU_ONLY:
             continue
         unit = nvrtc.createProgram(gpu.compiler_text(each), "kernel.cu", (), ())
@@ -45,7 +47,7 @@ def test_every_kernel_launches_through_cupy(script, machine):
         from cuda_kernels.every_kernel import launch_all
         from nbgpu import frameworks, kernels
 
-        y = launch_all(with_blas=False)  # the stand-in has no cuBLAS
+        y = launch_all(with_blas=False)  # cuBLAS comes with PyTorch
         assert type(y) is cupy.ndarray and kernels.current_device().on_gpu
         assert [adapter.name for adapter in frameworks.loaded(object)] == ["CuPy"]
         print(kernels.current_device(), standin.Machine.attach().counters()["launches"][0])
@@ -102,11 +104,11 @@ def test_errors_on_a_gpu_are_short(kernel, machine):
     assert broken.error_name == "CompileError" and "kernel.cu(3): error" in broken.traceback
     full = notebook.fail("kernels.empty(2**40)")
     assert full.error_name == "OutOfMemoryError" and "no room for 4.0 TiB" in full.traceback
-    # The stand-in has no cuBLAS.
-    # Its library comes with PyTorch, and then loads and fails.
-    text = notebook.fail("kernels.conv2d(x, x, method='gemm')").traceback
-    assert "cuBLAS" in text and "method='tiled'" in text and "nvrtc" not in text
-    assert "cuBLAS failed" in text or '"cupy-cuda13x[ctk]"' in text
+    notebook.run("import cupy\ndef fail(*args, **options): raise cause\ncupy.matmul = fail")
+    for cause, words in (("ImportError", '"cupy-cuda13x[ctk]"'), ("RuntimeError", "cuBLAS failed")):
+        cell = f"cause = {cause}('libnvrtc.so'); kernels.conv2d(x, x, method='gemm')"
+        text = notebook.fail(cell).traceback
+        assert words in text and "cuBLAS" in text and "method='tiled'" in text
 
 
 def test_a_bound_gpu_without_cupy_says_what_to_install(script, machine):
@@ -164,9 +166,10 @@ def test_a_broken_driver_is_an_error_and_not_the_cpu(kernel, machine):
 
 @pytest.mark.torch
 def test_torch_borrows_arrays_on_cupys_stream_and_without_tf32(script, machine):
-    # The stand-in cannot run cuDNN, so a function that looks around takes conv2d's place.
+    # A function that looks around takes conv2d's place.
     script(
         """
+        from unittest.mock import Mock
         import cupy, pytest, torch
         from nbgpu import DeviceError, UnavailableError, kernels
 
@@ -181,6 +184,7 @@ def test_torch_borrows_arrays_on_cupys_stream_and_without_tf32(script, machine):
             return y
 
         x, w = kernels.empty((1, 1, 9, 9)), kernels.empty((1, 1, 3, 3))
+        torch.conv2d = Mock(side_effect=RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED"))
         with pytest.raises(DeviceError, match=r"PyTorch failed \\(cuDNN error.*method='tiled'"):
             kernels.conv2d(x, w, method="torch")
 

@@ -149,6 +149,8 @@ def test_an_array_that_would_be_misread_is_refused(refused):
     spelled.set_constant("scale", np.float32([0, 3]))
     spelled(1, 1, (*good, wrong, out, 0.1))
     assert out.item() == 1.3
+    narrow = Kernel("typedef short half; __global__ void k(half* x) {}", "k")
+    refused(UsageError, "must be int16", lambda: narrow(1, 1, (kernels.empty(1, "float16"),)))
     doubled = Kernel("#define float double\n" + SAXPY, "saxpy")
     refused(UsageError, "must be float64", lambda: doubled(1, 1, (1, good[7], good[7], 1)))
 

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from cuda_kernels.course import LESSONS, SOURCE
+from cuda_kernels.course import LESSONS, SOURCE, source_of
 
 from nbgpu import kernels
 from nbgpu.errors import DeviceError, UsageError
@@ -83,7 +83,7 @@ GATHER = """extern "C" __global__ void gather(const float* x, float* y) {
 def test_a_courses_kernels(shipped_device, name):
     lesson = LESSONS[name]
     args = lesson.on_device()
-    Kernel(SOURCE, name)(lesson.grid, lesson.block, args, shared_mem=lesson.shared_mem)
+    Kernel(source_of(name), name)(lesson.grid, lesson.block, args, shared_mem=lesson.shared_mem)
     for position, expected in lesson.expected.items():
         np.testing.assert_array_equal(args[position].get(), expected)
 
@@ -257,13 +257,12 @@ def test_the_call_reaches_a_gpu(script, machine):
     script(
         """
         import cupy, pytest, standin, torch
-        from cuda_kernels.course import LESSONS, SOURCE
+        from cuda_kernels.course import LESSONS, source_of
         from nbgpu import kernels
 
-        source = SOURCE.replace("__global__", 'extern "C" __global__')  # so CuPy compiles it once
         for name in ("scan", "by_value", "halves"):
             lesson = LESSONS[name]
-            kernel = kernels.Kernel(source, name)
+            kernel = kernels.Kernel(source_of(name), name)
             kernel(lesson.grid, lesson.block, lesson.on_device(), shared_mem=lesson.shared_mem)
 
         class Module(cupy.RawModule):  # the stand-in has no variables in modules

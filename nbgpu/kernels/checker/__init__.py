@@ -56,7 +56,7 @@ class _Run:
         self._stream, stacks = _worker(os.getpid())
         self.counts = np.zeros((len(sites), 2, 3), np.int64)  # by site and space, as in Access
         self._findings = np.zeros((_MAX_FINDINGS, len(Finding._fields)), np.int64)
-        tables = {
+        tables: dict[str, np.ndarray[Any, Any]] = {
             "regions": np.array(copies.regions, np.uint64),
             "sites": np.array([site[:-1] for site in sites], np.uint64),
             "counts": self.counts,

@@ -167,7 +167,7 @@ class Describer:
         stray, from_end = divmod(finding.subscript, AXES)
         axis = max(len(inner) + 1 - from_end, 0) if from_end else 0
         row, rest = divmod(index - stray * math.prod(inner[axis:]), math.prod(inner))
-        indices = [row, *(np.unravel_index(rest, inner) if inner else ())]
+        indices = [row, *map(int, np.unravel_index(rest, inner) if inner else ())]
         indices[axis] += stray
         return f"`{array.name}{''.join(f'[{each}]' for each in indices)}`"
 

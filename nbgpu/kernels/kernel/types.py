@@ -12,6 +12,7 @@ from nbgpu.kernels.errors import CompileError
 from nbgpu.kernels.program import Program
 from nbgpu.kernels.program.signature import NUMBERS, VECTORS, Parameter
 
+_DEFINITION = re.compile(r"(?:#\s*define|\busing)\s+(\w+)|\btypedef\b[^;]*?(\w+)\s*;")
 _TYPES = ["void", *NUMBERS, *VECTORS]  # the first stands for every other type
 _TELL = "constexpr __device__ long long"
 _NUMBERED = "\n".join(
@@ -43,9 +44,9 @@ def resolve(
     device: Backend, program: Program, function: str, parameters: Sequence[Parameter]
 ) -> Sequence[Parameter]:
     """Return the parameters of `function`, a C++ expression, with their true types."""
-    macros = set(re.findall(r"#\s*define\s+(\w+)", program.code))
+    defined = {macro or alias for macro, alias in _DEFINITION.findall(program.code)}
     words = re.findall(r"\w+", " ".join(each.declaration.partition("[")[0] for each in parameters))
-    if macros.isdisjoint(words) and all(each.dtype is not None for each in parameters):
+    if defined.isdisjoint(words) and all(each.dtype is not None for each in parameters):
         return parameters
     last = f"using nbgpu_t = decltype(nbgpu_ask({function}))::nbgpu_t;"
     try:

@@ -29,7 +29,8 @@ NUMBERS: dict[str, np.dtype[Any]] = {
     }.items()
 }
 C_TYPES = {dtype: name for name, dtype in NUMBERS.items()}  # the last of equals is the surest
-_DTYPES = NUMBERS | {"unsigned": np.dtype(np.uint32), "size_t": np.dtype(np.uint64)}
+_DTYPES = NUMBERS | {f"{dtype}_t": dtype for dtype in C_TYPES if dtype.kind in "iu"}
+_DTYPES |= {"unsigned": np.dtype("I"), "size_t": np.dtype("Q"), "half": np.dtype("e")}
 _ELEMENTS = {name.replace(" ", ""): code for name, code in _CODES.items()}
 _ELEMENTS |= {f"u{name}": code.upper() for name, code in _ELEMENTS.items()}
 VECTORS: dict[str, np.dtype[Any]] = {
@@ -140,7 +141,7 @@ def find_kernels(code: str, defines: Mapping[str, object]) -> list[Signature]:
 
 def find_constants(code: str) -> dict[str, str]:
     """Return the `__constant__` variables, by name, each with its qualifiers and type."""
-    found = {}
+    found: dict[str, str] = {}
     for before, after in re.findall(r"([\w \t]*)\b__constant__\b([^;]*);", code):
         declarators = [re.split(r"[\[=]", part)[0] for part in split_list(before + after)]
         for declarator in declarators:
