@@ -84,7 +84,7 @@ def test_the_queue_needs_no_help_from_python(adapter):
 def test_a_recording_has_each_launch_copy_and_wait(adapter):
     x = kernels.zeros(4)
     x.get()
-    with adapter.record() as recording:
+    with adapter.record(device=True, memory=False) as recording:
         kernels.spin(0.05)
         kernels.zeros(4).get()
     names = list(recording.texts)
