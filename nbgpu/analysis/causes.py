@@ -38,8 +38,8 @@ class Cause(NamedTuple):
 
 
 def _busiest(idle: Idleness, chosen: Numbers) -> Place:
-    """Return the place at which the host spent most time, by line."""
-    weights = idle.host_later * chosen
+    """Return the place that kept the device waiting longest, by line."""
+    weights = idle.host_later * np.maximum(idle.exposed, 1e-3) * chosen
     by_line = idle.pooled(weights, lambda place: place.blamed)
     return idle.recording.places[int(np.lexsort((weights, by_line))[-1])]
 
@@ -184,10 +184,13 @@ def _stalls(idle: Idleness) -> Iterator[Cause]:
         line = by_line.most_common(1)[0][0]
         wait, _, copy = next(each for each in found if each[1] == line)
         place = recording.places[recording.place_at(events.asked[[wait]])[0]]
-        if (times := tables.begins_stall(events)[chosen].sum()) >= 2 or idle.unit.per_step:
-            facts = {"times": times / count, "copy": copy, "waited": waited.total / count}
+        begins = tables.begins_stall(events)
+        if begins[chosen].sum() >= 2 or idle.unit.per_step:
+            times = sum(begins[wait] for wait, at, _ in found if at == line) / count
+            others = len([s for s in by_line.values() if s >= by_line[line] / 10]) - 1
+            facts = {"times": times, "others": others, "copy": copy}
+            facts["waited"] = by_line[line] / count
             facts["call"] = events.texts[events.operator[wait] or events.name[wait]]
-            facts["pinned"] = any(p.loader and p.loader.pinned for p in recording.places)
             if place.lines[-1:] != (line,):
                 place = place._replace(library=line)
             yield Cause(id, overlap + own.total / count, place, facts)
@@ -199,7 +202,8 @@ def launching(idle: Idleness, named: float) -> Cause:
     kernels = events.length[idle.work & events.of(KERNEL)]
     each = len(kernels) / unit.counts[0]
     compiling = idle.where(lambda place: place.activity == COMPILING or place.phase == DATA)
-    unnamed = idle.steady - idle.held - idle.one_off - max(named, idle.by_cause()[compiling].sum())
+    apart = float((idle.host * idle.exposed)[compiling].sum())
+    unnamed = idle.steady - idle.held - idle.one_off - max(named, apart)
     gaps = unit.detail - idle.busy
     long = np.sum(lengths := gaps.ends - gaps.starts, where=lengths > TIME_SLICE_S) / unit.counts[0]
     unnamed = min(unnamed, gaps.total / unit.counts[0] - float(long))

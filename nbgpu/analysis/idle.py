@@ -12,7 +12,7 @@ import numpy as np
 from nbgpu.analysis.steps import Unit, stays
 from nbgpu.frameworks.capture import CPU_DEVICE, HOST, LOST, ONE_OFF, WAIT
 from nbgpu.frameworks.chrome_trace import parents
-from nbgpu.frameworks.landmarks import CHECKPOINT, COMPILING, DATA, OTHER, PHASES
+from nbgpu.frameworks.landmarks import BACKWARD, CHECKPOINT, COMPILING, DATA, OTHER, PHASES
 from nbgpu.record.recording import Cover, Numbers, Recording, Times
 from nbgpu.record.stacks import Place
 
@@ -77,6 +77,7 @@ class Idleness:
         self.host = self.by_place(unit.steady) / unit.counts[1]
         self.host *= min(1.0, unit.length / (self.host.sum() or 1))
         self.host_later = self.by_place(unit.later) / unit.counts[2]
+        self.host_later *= min(1.0, unit.mean / (self.host_later.sum() or 1))
         self.pauses = self._pauses()
         self.exposed = self._exposed()
 
@@ -109,6 +110,7 @@ class Idleness:
         quiet = (active <= LAUNCHING_SHARE * seen) & (seen >= DISPATCH_GAP_S * launches)
         # Of a model's own code, only the operators can tell that it pauses.
         known = self.where(lambda place: place.phase == OTHER) | (seen > 0) & events.of(HOST).any()
+        known &= self.where(lambda place: place.phase != BACKWARD)  # another thread may run it
         apart = self.where(
             lambda place: place.phase == DATA or place.activity in (CHECKPOINT, COMPILING)
         )
@@ -126,20 +128,15 @@ class Idleness:
         """Return how long the device waits for some pauses, in a step on average."""
         return min(float((self.host_later * self.exposed)[chosen].sum()), self.total)
 
-    def by_cause(self) -> Times:
-        """Return the idle time in a steady unit. Following slows launching, so that yields."""
-        paused = np.where(self.pauses, self.host * self.exposed, 0.0)
-        paused *= min(1.0, self.steady / (paused.sum() or 1))
-        rest = np.where(self.pauses, 0.0, self.by_place(self.unit.detail - self.busy))
-        return np.asarray(paused + rest * (self.steady - paused.sum()) / (rest.sum() or 1))
-
     def phases(self) -> tuple[Phase, ...]:
         recording, events, unit = self.recording, self.recording.events, self.unit
         phase = np.array([PHASES.index(place.phase) for place in recording.places])
         at = phase[recording.place_at(events.asked[self.work])]
         host = np.bincount(phase, self.host, len(PHASES))
         device = np.bincount(at, events.length[self.work], len(PHASES)) / unit.counts[0]
-        idle = np.bincount(phase, self.by_cause(), len(PHASES))
+        unused = np.bincount(phase, self.by_place(unit.detail - self.busy, gross=True), len(PHASES))
+        idle = host * unused / np.maximum(np.bincount(phase, self.in_detail, len(PHASES)), 1e-12)
+        idle = np.minimum(idle * self.steady / (idle.sum() or 1), host)
         if not unit.steps and not host[:-1].any():
             return ()
         known = self.work.any() and not recording.blind

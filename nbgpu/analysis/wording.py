@@ -121,8 +121,10 @@ def _words(cause: Cause, unit: Unit) -> tuple[str, str]:
             advice = "Keep shapes and Python values the same, and make the function only once."
             return f"It compiles again, which takes {cost}{at}.", advice
         case "host":
-            overlap = ", or let it overlap the device's work" if unit.busy else ""
-            return f"It waited {cost} for the host{at}.", f"Make that faster{overlap}."
+            if not unit.busy:
+                return f"It spent {cost}{at[1:]}.", "Make that faster."
+            advice = "Make that faster, or let it overlap the device's work."
+            return f"The device waited {cost} for the host{at}.", advice
         case "small-kernels":
             text = (
                 f"The host cannot launch {facts['count']:,.0f} small kernels{each} fast enough "
@@ -143,7 +145,8 @@ def _words(cause: Cause, unit: Unit) -> tuple[str, str]:
             return text, 'Use autocast with bfloat16, or `set_float32_matmul_precision("high")`.'
     what = {"reads": "for a result", "uploads": "to upload", "empty-cache": "to free memory"}[id]
     often = f"{plural(round(times), 'time') if times >= 1.5 else 'once'}{each}"
-    text = f"The host waits {what} {often} ({duration(facts['waited'])}){at}."
+    also = f", and at {plural(facts['others'], 'more line')}" * bool(facts["others"])
+    text = f"The host waits {what} {often} ({duration(facts['waited'])}){at}{also}."
     return text, _stall_advice(cause)
 
 

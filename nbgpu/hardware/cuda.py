@@ -9,7 +9,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from nbgpu.errors import DriverError
+from nbgpu.errors import DriverError, from_signal_handler
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _UUID_GROUPS = (0, 4, 6, 8, 10, 16)  # the bytes at which its groups begin and end
@@ -103,7 +103,9 @@ def loaded() -> Driver | None:
     """Return the driver if it is in this process already. Loaded does not mean started."""
     try:
         return _open_loaded()
-    except OSError:  # not a failure: this is how the loader answers "no"
+    except OSError as error:  # not a failure: this is how the loader answers "no"
+        if from_signal_handler(error):  # as a TimeoutError can be
+            raise
         return None
 
 

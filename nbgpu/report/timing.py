@@ -64,7 +64,7 @@ def _details(timing: Timing) -> list[str]:
     if timing.cold or timing.samples:
         extra.append("L2 flushed before each run" if timing.cold else "caches warm")
     if timing.bytes:
-        extra.append(f"{timing.bytes:,.0f} bytes a run (1 GB/s is 10⁹ bytes a second)")
+        extra.append(f"{timing.bytes:,.0f} bytes a run")
     if timing.event_interval is not None:
         interval = duration(timing.event_interval)
         extra.append(f"event interval {interval} (current stream only, idle gaps included)")

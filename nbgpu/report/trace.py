@@ -42,8 +42,9 @@ def _time(own: float | None, with_calls: float | None) -> str:
 
 
 def _number(line: AtLine) -> str:
-    where = line.where.removeprefix("line ")
-    return f"{plain(line.function, 24)}() {where}" if line.function else where
+    if line.function:
+        return f"{plain(line.function, 24)}() {line.where}"
+    return line.where.removeprefix("line ")
 
 
 def _more(seconds: Sequence[float], shown: int, noun: str) -> str:
@@ -172,12 +173,13 @@ def _(trace: Trace) -> Blocks:
         yield Numbered([(each.text, each.advice) for each in trace.findings])
     if trace.steps and trace.steps.count > 2:
         yield _steps(trace.steps)
-    yield _phases(trace)
+    if any(each.host for each in trace.phases[:-1]):  # and not all is "other"
+        yield _phases(trace)
     if trace.lines or trace.operations or trace.stalls:
         yield timeline(trace._recording, trace._scope)
     lines = _lines(trace.lines)
     yield Fold("By line", [lines]) if trace.steps else lines
-    yield Fold("By layer", [_layers(trace.layers)])
+    yield Fold("By layer" + ", in a step" * bool(trace.steps), [_layers(trace.layers)])
     yield Fold("By operation", [_operations(trace)])
     yield Fold("Stalls", [_stalls(trace)])
     busy = f", busy {duration(trace.busy)}" if trace.busy else ""

@@ -65,7 +65,7 @@ class Model(nn.Module):
             case "empty-cache":
                 torch.empty(2**26, device="cuda")
             case "small-kernels":
-                for _ in range(150):
+                for _ in range(400):
                     x = x + 1
             case "turns":
                 with torch.cuda.device(1):

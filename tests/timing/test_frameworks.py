@@ -207,7 +207,7 @@ def test_the_cpu_device(kernel):
     assert shell.value("min(first.total, plain.total) >= 0.2 and many.total >= 0.005")
     assert shell.value("plain.device") == "CPU (nbgpu.kernels)"
     assert (
-        "pays for line 2"
+        "queues work"
         in shell.run("""
         %%gputime --lines
         kernels.spin(0.2)

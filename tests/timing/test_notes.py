@@ -8,7 +8,7 @@ import pytest
 
 from nbgpu.timing.conditions import Conditions
 from nbgpu.timing.notes import RULES, Evidence, annotate
-from nbgpu.timing.values import Line, Timing
+from nbgpu.timing.values import Timing
 
 STEADY = (0.1, 0.101, 0.099) * 4
 A100 = Conditions("GPU 0", bandwidth=2e12)
@@ -30,7 +30,6 @@ RAISED = [
     ("first-call", {"seen": {"started": ["CUDA on GPU 0"]}}),
     ("first-call", {"seen": {"compile_seconds": 0.08}}),
     ("first-call", {"samples": STEADY, "first": 0.9}),
-    ("first-call", {"lines": (Line(2, "f()", naive=0.1, true=0.001),)}),
     ("first-call", {"seen": {"compiled": ["Numba"]}}),
     ("recompiles", {"samples": STEADY, "seen": {"recompiled": [["JAX"], [], ["JAX"]]}}),
     ("never-ran", {"seen": {"never_ran": "generator"}}),

@@ -98,14 +98,14 @@ def test_quiet_store_and_return(cpu):
 
 def test_counts_give_rates(cpu):
     reply = cpu.run("%gputime -v t --bytes 1MB --flops '2 * 10**9' time.sleep(0.02)")
-    assert cpu.value("t.bytes_per_second * t.total") == pytest.approx(2**20)
+    assert cpu.value("t.bytes_per_second * t.total") == pytest.approx(10**6)
     assert cpu.value("t.flops_per_second * t.total") == pytest.approx(2e9)
     assert "MB/s" in reply.text and "GFLOP/s" in reply.text
 
 
 def test_a_size_may_have_a_space_or_come_from_a_variable(cpu):
     reply = cpu.run("%%gputime -v t --bytes 1 GB\npass")
-    assert "1,073,741,824 bytes a run (1 GB/s is 10⁹ bytes a second)" in reply.text
+    assert "1,000,000,000 bytes a run" in reply.text
     cpu.run("n = 12\n%gputime -v t --bytes $n --flops {n * 2} pass")
     assert cpu.value("t.bytes, t.flops") == (12, 24)
 

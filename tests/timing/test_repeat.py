@@ -165,7 +165,7 @@ def test_cold_flushes_outside_the_span_with_a_buffer_sized_from_the_device(gpu):
     assert not shell.value("'ran' in dir()")
 
 
-def test_lines_show_who_pays_for_whom(gpu):
+def test_lines_give_each_statement_its_own_work(gpu):
     shell = gpu()
     reply = shell.run("""
         %%gputime --lines -v t
@@ -180,16 +180,13 @@ def test_lines_show_who_pays_for_whom(gpu):
         (3, "for i in range(2): x = i"),
         (5, "cuda.cuCtxSynchronize()"),
     ]
-    (*_, launch_naive, launch_true), _, (*_, read_naive, read_true) = lines
-    assert launch_naive < read_naive and read_true < read_naive and launch_true >= 0.2
-    assert "pays for line 2" in reply.text and "pays for line 2" in reply.html
-    assert "ran twice" in reply.text and reply.results == ["0"]
+    (*_, launch_naive, launch_true), _, (*_, read_true) = lines
+    assert launch_naive < 0.2 <= launch_true and read_true < launch_true
+    assert "queues work" in reply.text and "queues work" in reply.html and reply.results == ["0"]
 
 
-def test_lines_start_both_runs_from_the_same_variables(cpu):
+def test_lines_run_the_cell_once(cpu):
     cpu.run("n, gone = 1, 2")
-    reply = cpu.run("%%gputime --lines\nn += 1\nglobal n\ndel gone\n%who_ls int;")
-    assert cpu.value("n, 'gone' in dir()") == (2, False)
-    assert "%who_ls" in reply.text and "pays" not in reply.text
-    cpu.run("%%gputime --lines\nruns.append('fresh' in dir())\nfresh = 1")
-    assert cpu.value("runs, fresh") == ([False, False], 1)
+    reply = cpu.run("%%gputime --lines\nn += 1\nruns.append(n)\ndel gone\n%who_ls int;")
+    assert cpu.value("runs, 'gone' in dir()") == ([2], False)
+    assert "%who_ls" in reply.text and "queues" not in reply.text

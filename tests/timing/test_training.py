@@ -51,7 +51,8 @@ def test_the_verdict_does_not_depend_on_the_number_of_steps(shell):
 
 
 def test_a_long_run_has_detail_for_a_few_steady_steps(shell):
-    text, _ = trace(shell, "models.trainer(steps=30).train();")
+    shell.run("trainer = models.trainer(steps=30); trainer.args._n_gpu = 1  # no DataParallel")
+    text, _ = trace(shell, "trainer.train();")
     first, last = shell.value("t.trace.steps.detailed[0], t.trace.steps.detailed[-1]")
     assert 2 < first <= last < 30 and "by sampling" in text and "transformer.h.*" in text
     layers = shell.value("{l.name: (l.type, l.forward, l.backward) for l in t.trace.layers}")

@@ -195,7 +195,7 @@ def test_timer_and_synchronize_in_a_plain_script(script, machine):
         with nbgpu.timer() as t:
             standin.enqueue(200, standin.FRESH)
             assert not hasattr(t, "total")
-        assert type(t) is nbgpu.Timing and t.returned < t.total >= 0.2
+        assert isinstance(t, nbgpu.Timing) and t.returned < t.total >= 0.2
         assert pickle.loads(pickle.dumps(t)) == t
         began = time.perf_counter()
         standin.enqueue(100)
