@@ -91,9 +91,7 @@ def _stall_advice(cause: Cause) -> str:
             return "Copy from pinned memory with `non_blocking=True`, or keep the data there."
         return "Upload once, before the loop."
     line = cause.place and cause.place.blamed
-    if (line and "logging_nan_inf_filter" in line.source) or (
-        line and "isnan(tr_loss" in line.source
-    ):
+    if line and re.search(r"logging_nan_inf_filter|isnan\(tr_loss", line.source):
         return "Trainer reads every loss: set `logging_nan_inf_filter=False`."
     if "ynchronize" in cause.facts["call"] and not cause.facts["copy"]:
         return "Remove the wait, unless a result is needed there."

@@ -110,7 +110,9 @@ def assemble(recorder: "Recorder", began: float, returned: float | None, ended: 
 
     windows = [each for each in recorder.windows if each.end > began]
     last = returned or ended
-    captures = [(c, max(w.start, began), min(w.end, last)) for w in windows for c in w.captures]
+    captures = [
+        (c, max(w.start, began), min(w.settling, w.end, last)) for w in windows for c in w.captures
+    ]
     found = [capture for capture, *_ in captures]
     devices = [each.device for each in found if each.device]
     remarks = [remark for when, remark in recorder.remarks if when >= began]

@@ -147,11 +147,14 @@ class Recorder:
         """Let the devices finish, so that a window has whole work. Return False if they cannot."""
         if not any(run.time for run in self.runs):
             return True
-        self._busy = True
+        self._busy, began = True, perf_counter()
         try:
-            return not wait(DURING).capturing
+            settled = not wait(DURING).capturing
         finally:
             self._busy = False
+        if settled and self._window:
+            self._window.settling = began
+        return settled
 
     def _open(self, limit: float) -> None:
         base, timed = self.runs[-1].base, any(run.time for run in self.runs)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from nbgpu import log
 from nbgpu.errors import UsageError
 
+_MOST_JOINED = 6
 _ESCAPES = {"run_line_magic": "%", "run_cell_magic": "%%", "system": "!"}
 
 
@@ -69,7 +70,12 @@ class SourceFile(dict[int, Line]):
                 self._visit(ast.parse("".join(self.text)), "", in_loop=False)
 
     def __missing__(self, number: int) -> Line:
-        source = self.text[number - 1].strip() if 0 < number <= len(self.text) else ""
+        """A library's file is not parsed, so its statement goes on while a bracket is open."""
+        source = ""
+        for text in self.text[number - 1 : number - 1 + _MOST_JOINED] if number else ():
+            source = f"{source} {text.strip()}".strip()
+            if source.count("(") <= source.count(")"):
+                break
         return self.setdefault(number, Line(self._file, number, source, "", self._in_cell))
 
     def _visit(self, node: ast.AST, function: str, *, in_loop: bool) -> None:

@@ -1,5 +1,6 @@
 """A window of detail: every source of events, from when they start until they stop."""
 
+import math
 from contextlib import ExitStack
 from time import perf_counter
 
@@ -33,6 +34,7 @@ class Window:
         self._seen = seen + libraries * self._sees_cuda
         self.waits: LineWaits | None = None
         self.start = self.end = perf_counter()
+        self.settling = math.inf  # when nbgpu began its own wait before the end, which is no stall
 
     @property
     def _sees_cuda(self) -> bool:
