@@ -62,6 +62,18 @@ def parse_count(value: Any, what: str) -> int | None:
     return operator.index(value)
 
 
+def parse_steps(value: object) -> range | None:
+    """Read "20:25", which is steps 20 to 24, or "20"."""
+    steps = value
+    if isinstance(value, str) and (found := re.fullmatch(r"\s*(\d+)\s*(?::\s*(\d+)\s*)?", value)):
+        steps = range(int(found[1]), int(found[2] or int(found[1]) + 1))
+    if steps is None or (
+        isinstance(steps, range) and steps and steps.start > 0 and steps.step == 1
+    ):
+        return steps
+    raise UsageError(f"Cannot read {value!r} as steps. They count from 1, and 20:25 is 20 to 24.")
+
+
 def parse_size(value: str | float) -> int:
     """Return bytes, from a number of bytes or from text with a unit."""
     return int(_parse(value, _BYTES, "a size such as 20GB or 512MB"))
@@ -97,7 +109,8 @@ def format_duration(seconds: float | None) -> str:
 
 def plain(text: object, width: int | None = None) -> str:
     """Return one line with no control characters, which a terminal would obey."""
-    line = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in str(text))
+    if not (line := str(text)).isprintable():
+        line = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in line)
     return line if width is None or len(line) <= width else line[: width - 1] + "…"
 
 

@@ -9,14 +9,19 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
+
+import numpy as np
 
 from nbgpu.analysis.replay import Replay
 
 LARGEST = 2**40
+_MOST_OF_PEAK = 0.995
 
-# Bytes in use after each allocation of one run, under a name that it has in the others too.
-Levels: TypeAlias = Mapping[Hashable, int]
+
+class Run(NamedTuple):
+    peak: int
+    levels: Mapping[Hashable, int]  # after each allocation, by a name that it has in other runs too
 
 
 class Curve(NamedTuple):
@@ -43,29 +48,34 @@ def named_levels(replay: Replay) -> dict[Hashable, int]:
 
 
 def _through(sizes: Sequence[int], levels: Sequence[int]) -> Curve:
-    """Return a curve through up to three points that never falls or flattens, as memory does not."""
-    (first, *_), last = sizes, sizes[-1]
-    slope = square = 0.0
-    if len(sizes) > 1:
-        slope = max(0, (levels[-1] - levels[-2]) / (last - sizes[-2]))
+    """Return a curve through the outer two of up to three points. It never falls or flattens."""
+    first, last = sizes[0], sizes[-1]
+    slope = max(0, (levels[-1] - levels[0]) / max(1, last - first))
+    square = 0.0
     if len(sizes) > 2:
         earlier = (levels[1] - levels[0]) / (sizes[1] - first)
-        square = min(max(0, (slope - earlier) / (last - first)), slope / (sizes[1] + last))
-        slope -= square * (sizes[1] + last)
-    return Curve(levels[-1] - last * (slope + last * square), slope, square)
+        square = min(max(0, (slope - earlier) / (last - sizes[1])), slope / (first + last))
+    linear = slope - square * (first + last)
+    return Curve(levels[-1] - last * (linear + last * square), linear, square)
 
 
-def curves(runs: Mapping[int, Levels]) -> tuple[Curve, ...]:
+def curves(runs: Mapping[int, Run]) -> tuple[Curve, ...]:
     """Return the curves that are the highest at some size.
 
     They go through the smallest run and the two largest: blocks are rounded up, and only runs
     that lie far apart tell growth from rounding.
     """
     sizes = sorted({min(runs), *sorted(runs)[-2:]})
-    shared = set.intersection(*(set(runs[size]) for size in sizes))
-    every = sorted({_through(sizes, [runs[size][name] for size in sizes]) for name in shared})
+    shared = set.intersection(*(set(runs[size].levels) for size in sizes))
+    every = {_through(sizes, [runs[size].levels[name] for size in sizes]) for name in shared}
+    top = runs[sizes[-1]]
+    if max((top.levels[name] for name in shared), default=0) < _MOST_OF_PEAK * top.peak:
+        # The peak was not seen in detail, or the smaller runs have no such allocation.
+        every.add(_through(sizes[-2:], [runs[size].peak for size in sizes[-2:]]))
     grid = {*runs, *(round(2 ** (step / 4)) for step in range(4 * LARGEST.bit_length()))}
-    return tuple(sorted({max(every, key=lambda curve: curve.at(size)) for size in grid}))
+    table = np.array(sorted(every))
+    highest = np.argmax(table @ np.vander(np.array([*grid], float), 3, increasing=True).T, axis=0)
+    return tuple(Curve(*row) for row in table[np.unique(highest)].tolist())
 
 
 def predict(found: Sequence[Curve], size: int) -> int:

@@ -48,7 +48,7 @@ class Leak:
 
 
 def slope(points: Sequence[tuple[int, int]]) -> float | None:
-    """Return the rise for each step if the lowest level rises evenly, and None for too few steps."""
+    """Return the rise for each step if the lowest level rises evenly. None for too few steps."""
     points = [point for point in points if point[0] >= WARM_UP]
     if len(points) < _PARTS:
         return None

@@ -1,4 +1,4 @@
-"""The only source of a peak. It is told levels that some moment had, and knows when none is missing.
+"""The only source of a peak. It is told levels that some moment had, and knows if one is missing.
 
 A reading, an allocator's record, a watch and a replay of allocations each give a lower bound. The
 peak is the highest of them, and is exact if an upper bound meets it.
@@ -153,6 +153,11 @@ class Ledger:
             max(0, (each.reserved or 0) - max(each.peak, each.first.reserved or 0))
             for each in map(self._accounts.__getitem__, keys)
         )
+
+    def splinters(self, keys: Collection[Key]) -> int:
+        """Return the cached memory that lies between blocks in use, at the last reading."""
+        accounts = map(self._accounts.__getitem__, keys)
+        return sum(max(each.last.stuck, (each.last.reserved or 0) - each.peak) for each in accounts)
 
     def levels(self, keys: Collection[Key]) -> Levels:
         """Add up some pools. Their peaks need not coincide, so those do not add."""

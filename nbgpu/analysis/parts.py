@@ -31,7 +31,7 @@ _DESCRIBED: dict[str | None, str] = {
 
 @dataclass(frozen=True)
 class LiveMemory:
-    """Allocations that are alike, and alive at the peak. Without a `number` their line is unknown."""
+    """Like allocations that are alive at the peak. Without a `number` their line is unknown."""
 
     source: str
     size: int  # of them all
@@ -67,9 +67,11 @@ def _role(block: Block, replay: Replay) -> str:
     born, died = made.place.phase, freed and freed.place.phase
     if born == died and freed and freed.step == made.step:
         return TEMPORARY
-    if born in (BACKWARD, OPTIMIZER):
-        return OTHER if freed is None else GRADIENTS if born == BACKWARD else STATE
     brief = (freed or replay.contexts[-1]).step <= made.step + 1
+    if born == BACKWARD:  # what stays is a library's workspace
+        return GRADIENTS if freed and brief else OTHER
+    if born == OPTIMIZER:
+        return STATE if freed else OTHER
     if died == BACKWARD or (born == FORWARD and brief and replay.trains):
         return ACTIVATIONS
     return TEMPORARY if freed and freed.step == made.step else OTHER

@@ -31,7 +31,7 @@ class Reading(NamedTuple):
     """A pool's level, and the most that it is known to have held since the last one."""
 
     key: Key
-    level: int
+    level: int | None  # None if it is not known
     high: int = 0
 
 
@@ -132,8 +132,9 @@ class Replay:
                 case Change():
                     self._change(context, fact)
                 case Reading():
-                    self._read(context, fact.key, max(fact.high, fact.level))
-                    self._read(context, fact.key, fact.level)
+                    level = self.pools[fact.key] if fact.level is None else fact.level
+                    self._read(context, fact.key, max(fact.high, level))
+                    self._read(context, fact.key, level)
                 case Census():
                     self._count(context, fact)
             delta, peak = self.levels[-1] - self.levels[first], max(self.levels[first:])
@@ -204,7 +205,7 @@ class Replay:
             alive[address].description = census.held[address].description
 
     def peak_index(self, *, in_detail: bool) -> int:
-        """Return the first of the highest levels that has a line, where one does."""
+        """Return the first of the highest levels. One that has a line is preferred."""
         indices = (i for i, each in enumerate(self.contexts) if each.detail or not in_detail)
         return max(indices, key=lambda i: (self.levels[i], bool(self.contexts[i].line)))
 

@@ -65,6 +65,7 @@ class PeakWatch:
     """The most bytes in use on each device on which something was allocated during the watch."""
 
     peaks: Counter[str] = field(default_factory=Counter)
+    times: dict[str, float] = field(default_factory=dict)  # of the peaks, by perf_counter, if known
     exact: bool = True  # False if some allocations went unseen, so that these are lower bounds
     listed: list[Allocation] | None = None  # a caller that wants each allocation sets this
     lists: ClassVar[bool] = True  # whether it can
@@ -106,6 +107,10 @@ class Pooled(Framework):
     def held(self, owners: Iterable[Any] | None = None) -> dict[int, Held]:
         """Return by address the arrays of some models and optimizers, or all that can be found."""
         return {}
+
+    def check_indices(self) -> AbstractContextManager[object]:
+        """Have an embedding raise IndexError, where a kernel's fault would end the use of CUDA."""
+        return nullcontext()
 
     def watch_peak(self) -> AbstractContextManager[PeakWatch | None]:
         """Follow the exact peak, or yield None if that would disturb the user's counters."""

@@ -29,6 +29,7 @@ class Driver:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
+        self.uuid = cache(self._uuid)  # the ordinals are fixed once CUDA has started
 
     def has(self, function: str) -> bool:
         return hasattr(self.library, function)
@@ -57,7 +58,7 @@ class Driver:
     def attribute(self, ordinal: int, attribute: int) -> int:
         return int(self.get("cuDeviceGetAttribute", ctypes.c_int, attribute, self.handle(ordinal)))
 
-    def uuid(self, ordinal: int) -> str:
+    def _uuid(self, ordinal: int) -> str:
         """Return the UUID as NVML spells it."""
 
         def read(function: str) -> str:

@@ -13,7 +13,7 @@ from nbgpu.magics.base import Magic
 from nbgpu.magics.front_end import has_front_end
 from nbgpu.magics.parser import Parser, checked
 from nbgpu.magics.words import split
-from nbgpu.units import did_you_mean, parse_duration, parse_size
+from nbgpu.units import did_you_mean, parse_duration, parse_size, parse_steps
 
 if TYPE_CHECKING:
     from nbgpu.magics.gpumem_track import CellTracking
@@ -52,7 +52,8 @@ def _parser() -> Parser:
         "%gpumem",
         usage="%gpumem [--once [LABEL]] [--cluster CLIENT]\n"
         "       %gpumem vars [NAME] | free | plot | stop | track on | track off\n"
-        "       %%gpumem [--lines [--follow PACKAGE]] [--save PATH] [-o] [-v NAME] [-q]\n"
+        "       %%gpumem [--lines [--follow PACKAGE] [--steps FIRST:END]]\n"
+        "                [--save PATH] [-o] [-v NAME] [-q]\n"
         "       %%gpumem --fit NAME [--within SIZE] [--save PATH] [-o] [-v NAME] [-q]",
         description=_DESCRIPTION,
         examples=_EXAMPLES,
@@ -69,6 +70,7 @@ def _parser() -> Parser:
     )
     add("--lines", action="store_true", help="for a cell: what the peak is made of, and what leaks")
     add("--follow", metavar="PACKAGE", action="append", help="with --lines: follow its lines too")
+    add("--steps", metavar="FIRST:END", help="with --lines: the steps to take apart")
     add("--fit", metavar="NAME", help="for a cell: the largest value of this variable that fits")
     add(
         "--within",
@@ -94,7 +96,7 @@ def _command(typed: argparse.Namespace) -> str | None:
         raise UsageError("`%gpumem vars` opens one variable at a time. See `%gpumem?`.")
     if command not in ("track", "vars") and rest:
         raise UsageError(f"`%gpumem {command}` takes no {rest[0]!r}. See `%gpumem?`.")
-    for option in ("lines", "follow", "fit", "within", "save"):
+    for option in ("lines", "follow", "steps", "fit", "within", "save"):
         if getattr(typed, option):
             raise UsageError(f"--{option} is for a cell. Put `%%gpumem` on its first line.")
     if command and typed.cluster:
@@ -113,8 +115,8 @@ def _check_cell(typed: argparse.Namespace, options: argparse.Namespace) -> None:
         )
     if typed.fit is not None and typed.lines:
         raise UsageError("--fit and --lines do not go together. Use one at a time.")
-    if typed.follow and not options.lines:
-        raise UsageError("--follow goes with --lines.")
+    if (typed.follow or typed.steps) and not options.lines:
+        raise UsageError(f"{'--follow' if typed.follow else '--steps'} goes with --lines.")
     if typed.within is not None and typed.fit is None:
         raise UsageError("--within goes with --fit NAME.")
 
@@ -275,7 +277,7 @@ class GpuMemMagic(Magic):
             from nbgpu.memory.by_line import ByLine
             from nbgpu.record.source import packages
 
-            lines = ByLine(packages(options.follow), self.shell.user_ns)
+            lines = ByLine(packages(options.follow), self.shell.user_ns, parse_steps(options.steps))
             reading = ProgressLine(self.shell).if_slow("Adding up the allocations")
             tracker = MemoryTracker(lines, reading=reading)
         else:

@@ -1,10 +1,14 @@
 """`%%gpumem --fit NAME`: the cell as a function of one of its variables."""
 
 import keyword
+import re
+from numbers import Integral
 from typing import Any
 
 from nbgpu.errors import UsageError
 from nbgpu.magics.cell import Cell
+from nbgpu.magics.progress import ProgressLine
+from nbgpu.magics.repeated_output import RepeatedOutput
 from nbgpu.memory.fit import MOST_RUNS, Fit, Search
 
 
@@ -16,6 +20,10 @@ def fit_cell(shell: Any, source: str, name: str, within: int | None, *, quiet: b
     cell, variables = Cell(shell, source), shell.user_ns
     if name in cell.assigned:
         raise UsageError(f"The cell sets `{name}` itself. Move that line to an earlier cell.")
+    if name not in variables and not re.search(rf"\b{name}\b", source):
+        raise UsageError(f"There is no variable called {name!r}, and the cell does not use one.")
+    if not isinstance(usual := variables.get(name, 0), Integral):
+        raise UsageError(f"--fit tries whole numbers, and `{name}` is a {type(usual).__name__}.")
     names = {name, *cell.assigned}
     saved = {each: variables[each] for each in names if each in variables}
 
@@ -25,6 +33,8 @@ def fit_cell(shell: Any, source: str, name: str, within: int | None, *, quiet: b
         cell.run()
 
     def undo() -> None:
+        for output in outputs:
+            output.start_repeats()
         for each in names:
             variables.pop(each, None)
         variables.update(saved)
@@ -34,5 +44,14 @@ def fit_cell(shell: Any, source: str, name: str, within: int | None, *, quiet: b
             f"The cell runs up to {MOST_RUNS} times, with other values of `{name}`. "
             "Its variables are put back, but what it changes in place, such as weights, is not."
         )
-    usual = max(0, saved[name]) if type(saved.get(name)) is int else 0
-    return Search(work, within, name=name, usual=usual, namespace=variables, undo=undo).result()
+    search = Search(
+        work, within, name=name, usual=max(0, int(usual)), namespace=variables, undo=undo
+    )
+    progress = ProgressLine(shell)  # first, so that it writes to the real stderr
+    outputs = RepeatedOutput("stdout"), RepeatedOutput("stderr")
+    try:
+        with progress.if_slow(f"Trying values of {name}"):
+            return search.result()
+    finally:
+        for output in outputs:
+            output.finish()

@@ -32,6 +32,8 @@ from nbgpu.units import MIB
 _MOST_STEPS = 8  # that are searched for a leak
 _SAME_PEAK = 0.99
 _NOTICEABLE = 16 * MIB  # in the resident set
+_RESIDENT = PROCESS, CPU
+_NO_POOL = "No library with a memory pool used the GPU."
 
 
 def _detailed_steps(run: Recording) -> list[int]:
@@ -83,35 +85,32 @@ class ByLine:
     def stop(self) -> None:
         self._run.stop_following()
 
-    def replay(self, ledger: Ledger, keys: Collection[Key]) -> list[Key]:
-        """Tell the ledger what the run's allocations show. Return the pools that the result counts."""
+    def _on_host(self) -> list[Key]:
+        """Return the host's pools if the run used any, and else the whole process."""
         assert self._detail
-        start, self._facts = self._detail.start, self._detail.facts()
-        self._process = None
-        if (PROCESS, CPU) in start:
-            self._process = Replay({(PROCESS, CPU): start[PROCESS, CPU]}, self._facts)
-            on_host = {
-                key: size for key, size in start.items() if key[1] == CPU and key[0] != PROCESS
-            }
-            used = Replay(on_host, self._facts).used
-            keys = [key for key in keys if key[1] != CPU]
-            keys += (
-                [key for key in on_host if key in used or start[key]] if used else [(PROCESS, CPU)]
-            )
-        self._keys = [key for key in keys if key[0] != PROCESS or key[1] == CPU]
-        self.replayed = replay = Replay({key: start.get(key, 0) for key in self._keys}, self._facts)
+        start = self._detail.start
+        pools = {key: size for key, size in start.items() if key[1] == CPU and key[0] != PROCESS}
+        used = Replay(pools, self._facts).used
+        return [key for key in pools if key in used or start[key]] if used else [_RESIDENT]
+
+    def replay(self, ledger: Ledger, keys: Collection[Key]) -> list[Key]:
+        """Tell the ledger what the allocations show. Return the pools that the result counts."""
+        assert self._detail
+        detail, start = self._detail, self._detail.start
+        self._facts, self._process = detail.facts(), None
+        if _RESIDENT in start:
+            self._process = Replay({_RESIDENT: start[_RESIDENT]}, self._facts)
+            keys = [*(key for key in keys if key[1] != CPU), *self._on_host()]
+        self._keys = [key for key in keys if key[0] != PROCESS or key == _RESIDENT]
+        self._replay = replay = Replay({key: start.get(key, 0) for key in self._keys}, self._facts)
         for key in self._keys:
-            if key[1] == CPU and key[0] != PROCESS and key not in ledger:
+            if key not in ledger:  # PyTorch has no counters on the host
                 ledger.open(PoolStats(*key, start[key], None))
                 ledger.read([PoolStats(*key, replay.pools[key], None)])
         if all(watch.exact for watch in self._watches().values() if watch and watch.lists):
             ledger.reach(replay.highest)
-            if self._detail.whole:
-                ledger.replayed(
-                    key
-                    for key in self._keys
-                    if key[0] in self._detail.listed and key not in replay.estimated
-                )
+            listed = {key for key in self._keys if key[0] in detail.listed}
+            ledger.replayed(listed - replay.estimated if detail.whole else ())
         return list(keys)
 
     def explain(
@@ -119,17 +118,15 @@ class ByLine:
     ) -> MemoryChange:
         """Add to a result all that needs the lines."""
         assert self._detail
-        run, replay = self._run.recording, self.replayed
+        run, replay, peak = self._run.recording, self._replay, change.peak
         change = replace(change, notes=(*change.notes, *left_out(run)), failed=self._failed(error))
-        if not self._keys or change.peak is None:
-            return replace(
-                change, notes=(*change.notes, "No library with a memory pool used the GPU.")
-            )
-        index, highest = (replay.peak_index(in_detail=each) for each in (True, False))
-        live = parts.live_at(replay, index, change.peak, run.tensors)
+        if not self._keys or peak is None:
+            return replace(change, notes=(*change.notes, _NO_POOL))
+        index = replay.peak_index(in_detail=True)
+        live = parts.live_at(replay, index, peak, run.tensors)
         change = replace(
             change,
-            lines=self._lines(change.peak),
+            lines=self._lines(),
             at_peak=tuple(live),
             roles=parts.by_role(live),
             layers=parts.by_layer(replay, index, run.layers),
@@ -137,47 +134,45 @@ class ByLine:
             curve=replay.curve(),
             trains=replay.trains,
         )
-        # A later step can be higher by a loss that is kept. The detail still tells of the peak.
-        at = replay.contexts[index if replay.levels[index] >= _SAME_PEAK * change.peak else highest]
-        if replay.levels[highest] >= _SAME_PEAK * change.peak:
-            change = replace(change, line=at.line, phase=at.place.phase if at.detail else None)
         if len(run.step_ends) > (run.step_kind == FORWARD):
-            step = at.step + 1 if change.line and at.step < len(run.step_ends) else None
-            change = self._with_growth(
-                replace(change, step=step, steps=len(run.step_ends)), devices
-            )
-        return change
+            change = self._with_growth(replace(change, steps=len(run.step_ends)), devices)
+        # A later step can be higher by some rounding. The detail still tells of the peak.
+        if change.growth or replay.levels[index] < _SAME_PEAK * peak:
+            index = replay.peak_index(in_detail=False)
+        if replay.levels[index] < _SAME_PEAK * peak:
+            return change
+        at = replay.contexts[index]
+        step = at.step + 1 if at.step < (change.steps or 0) else None
+        return replace(change, line=at.line, phase=at.place.phase if at.detail else None, step=step)
+
+    @property
+    def looks_up(self) -> bool:
+        """Whether the run has called an embedding."""
+        return "Embedding" in self._run.recording.layers.values()
 
     def levels(self, device: str) -> dict[Hashable, int]:
-        """Return a device's level after each allocation, by a name that another run would give it."""
+        """Return a device's level after each allocation, by a name that other runs give it too."""
         assert self._detail
         start = {key: self._detail.start.get(key, 0) for key in self._keys if key[1] == device}
-        return named_levels(
-            self.replayed if len(start) == len(self._keys) else Replay(start, self._facts)
-        )
+        alone = len(start) == len(self._keys)
+        return named_levels(self._replay if alone else Replay(start, self._facts))
 
     def _failed(self, error: BaseException | None) -> FailedRequest | None:
         """Return the request behind an out-of-memory error, at the user's innermost line."""
         if error is None or not ran_out(error):
             return None
         for frame, number in reversed(list(walk_tb(error.__traceback__))):
-            if (
-                source := self._run.recorder.reader.code(
-                    frame.f_code, frame.f_globals.get("__name__")
-                ).own
-            ) is not None:
-                return FailedRequest(requested(error), **source[number]._asdict())
+            code = self._run.recorder.reader.code(frame.f_code, frame.f_globals.get("__name__"))
+            if code.own is not None:
+                return FailedRequest(requested(error), **code.own[number]._asdict())
         return None
 
-    def _lines(self, peak: int) -> tuple[LineMemory, ...]:
+    def _lines(self) -> tuple[LineMemory, ...]:
         """Return the block's own lines in order, then those of other cells and files."""
-        run, replay, process = self._run.recording, self.replayed, self._process
+        run, replay, process = self._run.recording, self._replay, self._process
         hits: Counter[Line] = Counter()
         for place, count in zip(run.places, run.hits, strict=True):
             hits.update(dict.fromkeys(place.lines[-1:], count))
-        outside = {context.line for context, _ in self._facts if not context.detail}
-        if len(outside) == 1 and (only := outside.pop()) and peak > max(replay.levels):
-            replay.peaks[only] = peak
         files = list(dict.fromkeys(line.file for line in replay.peaks))
         return tuple(
             LineMemory(
@@ -185,23 +180,31 @@ class ByLine:
                 hits=max(1, hits[line]),
                 delta=replay.deltas[line],
                 peak=replay.peaks[line],
-                process_delta=process and process.deltas[line],
+                process_delta=process.deltas[line] if process else None,
             )
             for line in sorted(replay.peaks, key=lambda line: (files.index(line.file), line.number))
         )
 
+    def _went_on(self, growth: int, detailed: int, steps: int) -> bool:
+        """On the host, only the end and the resident set show what came after the detail."""
+        assert self._detail
+        replay, expected = self._replay, growth * (steps - detailed)
+        then = max(i for i, each in enumerate(replay.contexts) if each.detail)
+        if expected < 4 * _NOTICEABLE or replay.levels[-1] - replay.levels[then] > expected / 4:
+            return True
+        sizes = [floor.size for floor in self._detail.floors([_RESIDENT])]
+        return sizes[-1] - min(sizes) > expected / 4
+
     def _with_growth(self, change: MemoryChange, devices: Sequence[DeviceMemory]) -> MemoryChange:
         assert self._detail and change.steps
-        detail, replay, library = self._detail, self.replayed, self._keys[0][0]
+        detail, replay, library = self._detail, self._replay, self._keys[0][0]
         steps = [step for step in _detailed_steps(self._run.recording) if step >= leaks.WARM_UP]
         found, floors = leaks.cause(replay, steps[-_MOST_STEPS:]), detail.floors(self._keys)
         growth, whole_run = leaks.growth(found, floors, listed=library in detail.listed)
-        if library == PROCESS and growth * change.steps < _NOTICEABLE:
+        is_noise = library == PROCESS and growth * change.steps < _NOTICEABLE
+        unread = growth and not floors and _RESIDENT in detail.start
+        if is_noise or (unread and not self._went_on(growth, steps[-1] + 1, change.steps)):
             growth = 0
-        elif not floors and not detail.whole and growth * change.steps > 4 * _NOTICEABLE:
-            # On the host only the resident set shows whether it went on after the window.
-            rise = leaks.slope([floor[:2] for floor in detail.floors([(PROCESS, CPU)])])
-            growth = growth if rise is None or rise > growth / 4 else 0
         change = replace(change, growth=growth, floors=tuple(floor[:2] for floor in floors))
         if not growth:
             return change
@@ -211,7 +214,7 @@ class ByLine:
         first = (
             level for level, at in zip(replay.levels, replay.contexts, strict=True) if not at.step
         )
-        steps_left = room and max(0, room.size - device.peak) // growth
+        steps_left = max(0, room.size - device.peak) // growth if room else None
         leak = leaks.Leak(steps_left=steps_left, first_peak=max(first), whole_run=whole_run)
         if found and (made := found.block.made):
             leak = replace(

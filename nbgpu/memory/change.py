@@ -64,7 +64,5 @@ class MemoryChange(Measurement):
     fragments: int = 0  # memory that the pools took and could not use, as it lay in pieces
     failed: FailedRequest | None = None
     detailed: tuple[int, ...] | None = None  # the steps in detail, unless that covers the whole run
-    floors: tuple[tuple[int, int], ...] = field(
-        default=(), repr=False
-    )  # a step, and use at its end
+    floors: tuple[tuple[int, int], ...] = field(default=(), repr=False)  # steps, and use after each
     curve: tuple[Point, ...] = field(default=(), repr=False)

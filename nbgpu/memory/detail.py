@@ -1,7 +1,7 @@
 """Collects, during a run, what its recording lacks about memory."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -147,7 +147,7 @@ class Detail(Subscriber):
         self._note(Change(key, address, 0, only_old=True))
 
     def opened(self) -> None:
-        profiled = [each for each in self._run.listing if isinstance(each, Pooled)]
+        profiled: list[Pooled] = [each for each in self._run.listing if isinstance(each, Pooled)]
         for adapter in set(profiled).difference(self._profiled):
             self._census(adapter, opens=True)
             self.listed.add(adapter.name)
@@ -219,11 +219,22 @@ class Detail(Subscriber):
                 found.append(Floor(step, sum(pool.in_use for pool in chosen), blocks))
         return found
 
+    def _watched_peaks(self) -> Iterator[_Note]:
+        """Yield the peaks that came outside the windows, where a watch knows when."""
+        recording = self._run.recording
+        for adapter, watch in self._watches().items():
+            for device, time in watch.times.items() if watch else ():
+                later = next((note for note in self._notes if note.time >= time), None)
+                if watch and later and not recording.windows.holds(recording.moments(time)):
+                    peak = Reading((adapter.name, device), None, watch.peaks[device])
+                    yield _Note(time, False, later.statement, peak)
+
     def facts(self) -> list[Fact]:
         """Return the recording's facts and those noted here, in order."""
         recording, places = self._run.recording, self._run.recording.places
-        noted = recording.moments([note.time for note in self._notes]).tolist()
-        notes = [note._replace(time=time) for note, time in zip(self._notes, noted, strict=True)]
+        notes = [*self._notes, *self._watched_peaks()]
+        noted = recording.moments([note.time for note in notes]).tolist()
+        notes = [note._replace(time=time) for note, time in zip(notes, noted, strict=True)]
         for time, ordinal, address, size, total, _ in recording.allocations:
             if ordinal >= 0:
                 change = Change((_PROFILED, uuid_of(ordinal)), address, size, total)

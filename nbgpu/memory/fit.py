@@ -1,9 +1,9 @@
 """The largest size at which some work fits in memory, from a few runs."""
 
 import gc
-import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +15,7 @@ from nbgpu.frameworks.base import CPU
 from nbgpu.frameworks.out_of_memory import ran_out
 from nbgpu.frameworks.pools import Pooled
 from nbgpu.memory.by_line import ByLine
-from nbgpu.memory.change import MemoryChange
+from nbgpu.memory.change import DeviceChange, MemoryChange
 from nbgpu.memory.process import room_on
 from nbgpu.memory.tracker import MemoryTracker
 from nbgpu.monitor.usage import memory_usage
@@ -30,7 +30,8 @@ _SPARE = 0.02  # of a GPU, for the gaps between a pool's blocks
 _RETREAT = 0.05  # from a size that ran out; it doubles each time
 _NEAR = 0.01
 _WORST_ERROR = 0.05
-_MOST_ON_HOST = 256 * MIB  # that a run adds there, where large ones are slow and can be killed
+_ROUNDING = 0.001  # of the largest run's peak; a small run may be off by that much more
+_MOST_ON_HOST = 128 * MIB  # that a run adds there, where large ones are slow and can be killed
 
 Limit = Literal["free", "limit", "within", "fragments"]
 
@@ -68,21 +69,40 @@ class _Device:
 
     def __init__(self, uuid: str, start: int, within: int | None) -> None:
         self.uuid, self.start = uuid, start
-        self.runs: dict[int, curves.Levels] = {}
+        self.runs: dict[int, curves.Run] = {}
         self.curves: tuple[Curve, ...] = ()
         reading = next(each for each in memory_usage() if each.uuid == uuid)
         found, usable = room_on(reading, start), 1 if uuid == CPU else 1 - _SPARE
         if found is None:
             raise UsageError("The driver does not say how much memory is free.")
         self.label, self.here = reading.label, int(found.size * usable)
-        self.room, self.limit = self.here, "limit" if found.capped else "free"
+        self.room = self.here
+        self.limit: Limit = "limit" if found.capped else "free"
         if within is not None:
             pools = (reading.in_use or 0) + (reading.cached or 0)
             context = 0 if uuid == CPU else max(0, (reading.own or 0) - pools)
             self.room, self.limit = max(0, int((within - context) * usable)), "within"
 
     def peak(self, size: int) -> int:
-        return max(self.runs[size].values())
+        return self.runs[size].peak
+
+    def add(self, size: int, change: DeviceChange, levels: Mapping[Hashable, int]) -> None:
+        leaked = change.start - self.start  # by the earlier runs, which is no part of this one
+        own = {name: level - leaked for name, level in levels.items()}
+        self.runs[size] = curves.Run(change.peak - leaked, own)
+        self.curves = curves.curves(self.runs)
+        if self.uuid != CPU and self.room < self.peak(size) <= self.room * (1 + _SPARE / 4):
+            self.room = self.peak(size)  # it ran, and is not worth another run a little lower
+            self.here = max(self.here, self.room)
+
+    @property
+    def smooth(self) -> bool:
+        """Whether the curves go through all the runs."""
+        rounding = _ROUNDING * self.peak(max(self.runs))
+        return all(
+            abs(curves.predict(self.curves, size) - run.peak) <= _WORST_ERROR * run.peak + rounding
+            for size, run in self.runs.items()
+        )
 
     @property
     def goal(self) -> int:
@@ -95,7 +115,7 @@ class _Device:
             return min(self.goal, curves.largest_within(self.curves, self.here))
         cheap = curves.largest_within(self.curves, self.peak(min(self.runs)) + _MOST_ON_HOST)
         safe = curves.largest_within(self.curves, (self.start + self.here) / 2)
-        return min(max(cheap, 4 * min(self.runs)), safe)
+        return min(max(min(cheap, self.goal), 4 * min(self.runs)), safe)
 
     def retreat(self, size: int, times: int) -> None:
         """A size that should have fitted ran out."""
@@ -121,13 +141,18 @@ class Search:
         self._within, self._namespace = None if within is None else parse_size(within), namespace
         self._devices: dict[str, _Device] = {}
         self._trials: list[Trial] = []
+        self._looks_up = False
         self._changes: dict[int, MemoryChange] = {}
 
     def _measure(self, size: int) -> tuple[MemoryChange, ByLine]:
         __tracebackhide__ = True
         lines = ByLine(namespace=self._namespace, steps=range(1, sys.maxsize))
-        with MemoryTracker(lines) as tracker:
+        with MemoryTracker(lines) as tracker, ExitStack() as checks:
+            # A length can outgrow a model's table of positions before it fills the memory.
+            for adapter in frameworks.loaded(Pooled) if self._looks_up else ():
+                checks.enter_context(adapter.check_indices())
             self._work(size)
+        self._looks_up = lines.looks_up
         return tracker.result, lines
 
     def _clean(self) -> None:
@@ -167,20 +192,17 @@ class Search:
             return
         pooled = [each for each in change.devices if each.libraries]
         if not pooled:
-            raise UsageError(
-                "No array of PyTorch, CuPy, JAX or nbgpu.kernels was seen, so there is nothing to fit."
-            )
+            raise UsageError("No array of PyTorch, CuPy, JAX or nbgpu.kernels was seen.")
         self._changes[size] = change
         for each in pooled:
             if each.uuid not in self._devices:
                 self._devices[each.uuid] = _Device(each.uuid, each.start, self._within)
-            device, levels = self._devices[each.uuid], lines.levels(each.uuid) | {"peak": each.peak}
-            # What an earlier run has leaked is no part of this one.
-            device.runs[size] = {
-                at: level - each.start + device.start for at, level in levels.items()
-            }
-            device.curves = curves.curves(device.runs)
+            self._devices[each.uuid].add(size, each, lines.levels(each.uuid))
         self._trials.append(Trial(size, self._tightest.peak(size)))
+
+    @property
+    def _too_large(self) -> list[int]:
+        return [each.size for each in self._trials if each.peak is None and not each.error]
 
     @property
     def _tightest(self) -> _Device:
@@ -189,8 +211,7 @@ class Search:
     def _next(self) -> int:
         """Return the next size to run. One that has run already ends the search."""
         last, sizes, device = self._trials[-1], list(self._changes), self._tightest
-        top = max(sizes)
-        failed = [each.size for each in self._trials if each.peak is None and not each.error]
+        top, failed = max(sizes), self._too_large
         if last.error:
             return top
         if len(sizes) == 1:
@@ -217,16 +238,10 @@ class Search:
         finally:
             self._clean()
         device = self._tightest
-        errors = [
-            abs(curves.predict(device.curves, n) - device.peak(n)) / device.peak(n)
-            for n in device.runs
-        ]
-        failed = min(
-            (each.size for each in self._trials if each.peak is None and not each.error),
-            default=math.inf,
-        )
-        goal = device.goal if device.limit == "within" else int(min(device.goal, failed - 1))
-        predictable = max(errors) <= _WORST_ERROR and (len(errors) > 1 or goal < LARGEST)
+        goal = device.goal
+        if device.limit != "within":
+            goal = min([goal, *(size - 1 for size in self._too_large)])
+        predictable = device.smooth and (len(device.runs) > 1 or goal < LARGEST)
         best = max((size for size in device.runs if device.peak(size) <= device.room), default=0)
         confirmed = device.uuid != CPU and best >= max(1, goal * (1 - _RETREAT))
         largest = best if confirmed else goal if predictable and goal < LARGEST else None

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from nbgpu import frameworks, log, quiet
@@ -19,6 +20,7 @@ from nbgpu.monitor.usage import DeviceMemory, discover_if_wanted, measure
 from nbgpu.record.setup import read_setup
 from nbgpu.record.source import packages
 from nbgpu.record.wait import QUEUED, wait
+from nbgpu.units import parse_steps
 
 if TYPE_CHECKING:
     from nbgpu.memory.by_line import ByLine
@@ -95,13 +97,11 @@ class MemoryTracker:
 
     def _watch(self) -> dict[Pooled, PeakWatch | None]:
         """Start a watch for each library that has none, and return them all."""
-        for adapter in () if self._passive else frameworks.loaded(Pooled):
-            if adapter not in self._watches:
-                self._watches[adapter] = None
-                enter = self._watching.enter_context
-                self._watches |= frameworks.ask(
-                    [adapter], lambda a: enter(a.watch_peak()), self._failures
-                )
+        new = [each for each in frameworks.loaded(Pooled) if each not in self._watches]
+        if new and not self._passive:
+            enter = self._watching.enter_context
+            self._watches |= dict.fromkeys(new)
+            self._watches |= frameworks.ask(new, lambda a: enter(a.watch_peak()), self._failures)
         return self._watches
 
     def _poll(self) -> None:
@@ -150,9 +150,7 @@ class MemoryTracker:
         self._known &= {pool.key for pool in process}
         self._failures |= last.failures
         with self._reading:
-            with log.suppressed(
-                "reading a peak"
-            ):  # a device's fault must not hide the block's error
+            with log.suppressed("reading a peak"):  # it must not hide the block's own error
                 self._watching.close()
             for adapter, watch in self._watches.items():
                 if watch:
@@ -162,7 +160,9 @@ class MemoryTracker:
                 keys = self._lines.replay(ledger, keys)
             self._result = self._change(devices, keys)
             if self._lines:
-                self._result = self._lines.explain(self._result, devices, error)
+                change = self._lines.explain(self._result, devices, error)
+                unused = ledger.splinters if change.failed else ledger.fragments
+                self._result = replace(change, fragments=unused(keys))
         self._watches = {}
         self._lines = self._lines and self._lines.again()  # the recording is large
 
@@ -187,10 +187,10 @@ class MemoryTracker:
             if pools := [key for key in keys if key[1] == device.uuid]:
                 start, end, peak, exact = ledger.levels(pools)
                 libraries = tuple(library for library, _ in pools if library != PROCESS)
-                own = (
-                    ledger.levels([key]) if (key := (PROCESS, device.uuid)) in self._known else None
-                )
-                figures = start, end - start, peak, exact, libraries, own and own.end - own.start
+                process = PROCESS, device.uuid
+                own = ledger.levels([process]) if process in self._known else None
+                own_delta = own.end - own.start if own else None
+                figures = start, end - start, peak, exact, libraries, own_delta
                 changes.append(
                     DeviceChange(device.uuid, device.label, *figures, ledger.reserved(pools))
                 )
@@ -200,8 +200,7 @@ class MemoryTracker:
         if not changes:
             return MemoryChange((), notes=notes, setup=setup)
         start, end, peak, exact = ledger.levels(keys)
-        whole = tuple(changes), end - start, peak, exact, notes
-        return MemoryChange(*whole, fragments=ledger.fragments(keys), setup=setup)
+        return MemoryChange(tuple(changes), end - start, peak, exact, notes, setup=setup)
 
     @property
     def result(self) -> MemoryChange:
@@ -221,19 +220,23 @@ class MemoryTracker:
         return self._result._repr_html_() if self._result else None
 
 
-def track_memory(*, lines: bool = False, follow: Sequence[str] | str = ()) -> MemoryTracker:
+def track_memory(
+    *, lines: bool = False, follow: Sequence[str] | str = (), steps: range | str | None = None
+) -> MemoryTracker:
     """Measure how this process's device memory changes over a `with` block, and its peak.
 
     With `lines`, also say what the peak is made of and what leaks, by the lines of your own code
-    and of the packages to `follow`. The value of the `with` statement has the attributes of a
-    `MemoryChange` once the block has ended, even by an error, and raises UsageError before that.
+    and of the packages to `follow`. `steps` are those to take apart, as in "20:25".
+
+    The value of the `with` statement has the attributes of a `MemoryChange` once the block has
+    ended, even by an error, and raises UsageError before that.
 
     Queued work is waited for. Other processes do not count, and no counter is reset.
     """
     if not lines:
-        if follow:
-            raise UsageError("`follow` goes with `lines=True`.")
+        if follow or steps is not None:
+            raise UsageError("`follow` and `steps` go with `lines=True`.")
         return MemoryTracker()
     from nbgpu.memory.by_line import ByLine
 
-    return MemoryTracker(ByLine(packages(follow)))
+    return MemoryTracker(ByLine(packages(follow), steps=parse_steps(steps)))

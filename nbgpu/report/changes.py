@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from nbgpu.analysis.leaks import Leak
 from nbgpu.analysis.parts import OUTSIDE, LiveMemory
 from nbgpu.analysis.replay import LineMemory
 from nbgpu.frameworks.landmarks import OTHER
@@ -40,6 +41,7 @@ from nbgpu.units import MIB, format_size, plural, quoted
 
 _NOTICEABLE = 16 * MIB
 _FRAGMENTED = 0.25  # of the peak
+_VISIBLE = 0.02  # of the peak, in a chart
 _HARMLESS_STEPS = 10**7  # until a leak fills the device
 _ROWS, _ROWS_AT_PEAK, _SOURCE_WIDTH = 30, 6, 64
 _ROLE_COLOURS = BLUE, GREEN, PINK, ORANGE, SKY, GREY
@@ -107,8 +109,10 @@ def _moment(change: MemoryChange) -> str:
     if change.line is None:
         return ""
     phase = f" in {change.phase}" if change.phase not in (None, OTHER) else ""
-    step = f" in step {change.step:,} of {change.steps:,}," if change.step else ""
-    return f"The {'peak' if change.exact else 'highest seen'} came{step}{phase} {at_line(change.line)}."
+    near = "in" if change.phase else "near"  # outside the detail, not every step is read
+    step = f" {near} step {change.step:,} of {change.steps:,}," if change.step else ""
+    what = "peak" if change.exact else "highest seen"
+    return f"The {what} came{step}{phase} {at_line(change.line)}."
 
 
 def roles(change: MemoryChange) -> Paragraph:
@@ -124,36 +128,48 @@ def roles(change: MemoryChange) -> Paragraph:
     )
 
 
+def _kept(change: MemoryChange) -> float:
+    """Return the share of the peak that the steps' growth makes up."""
+    return (change.growth or 0) * (change.steps or 0) / (change.peak or 1)
+
+
+def _leak(change: MemoryChange, leak: Leak) -> tuple[str, str]:
+    growth, more = format_size(change.growth), []
+    where = f", allocated {at_line(leak.line)}" if leak.line else ""
+    if leak.holder:
+        more.append(f"{quoted(leak.holder)} holds it.")
+    if leak.concatenates:
+        text = f"Each step adds {growth} to arrays that it concatenates, as a cache does{where}."
+        first = format_size(leak.first_peak)
+        more.append(f"The first step, which reads any prompt, peaked at {first}.")
+    else:
+        layer = f", by layer {quoted(leak.layer)}" if leak.layer else ""
+        text = f"Each step keeps {growth}{where}{layer}."
+    if leak.steps_left is not None and leak.steps_left < _HARMLESS_STEPS and not change.failed:
+        more.append(f"Memory runs out in about {plural(leak.steps_left, 'step')}.")
+    if change.trains and not leak.concatenates:
+        more.append("Keep `.item()` or `.detach().cpu()`, or only the latest.")
+    return text, " ".join(more)
+
+
+def _fragmentation(change: MemoryChange) -> Iterator[tuple[str, str]]:
+    least = max(4 * _NOTICEABLE, _FRAGMENTED * (change.peak or 0))
+    if change.failed and change.failed.size:
+        least = change.failed.size
+    if change.fragments >= least:
+        how = "Allocate fewer different sizes."
+        if any("PyTorch" in device.libraries for device in change.devices):
+            how = "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before CUDA starts."
+        size = format_size(change.fragments)
+        yield f"Fragmentation: another {size} was reserved, in pieces too small to use.", how
+
+
 def _findings(change: MemoryChange) -> Iterator[Sequence[str]]:
-    if (leak := change.leak) and (leak.steps_left or 0) < _HARMLESS_STEPS:
-        text = f"Each step {'adds' if leak.concatenates else 'keeps'} {format_size(change.growth)}"
-        text += " to arrays that it concatenates, as a cache does" * leak.concatenates
-        text += f", allocated {at_line(leak.line)}" if leak.line else ""
-        text += f", by layer {quoted(leak.layer)}." if leak.layer and not leak.concatenates else "."
-        more = [f"{quoted(leak.holder)} holds it."] if leak.holder else []
-        if leak.concatenates:
-            more.append(
-                f"The first step, which reads any prompt, peaked at {format_size(leak.first_peak)}."
-            )
-        if leak.steps_left is not None:
-            more.append(f"Memory runs out in about {plural(leak.steps_left, 'step')}.")
-        if change.trains and not leak.concatenates:
-            more.append("Keep `.item()` or `.detach().cpu()`, or only the latest.")
-        yield text, " ".join(more)
-    least = (
-        change.failed
-        and change.failed.size
-        or max(4 * _NOTICEABLE, _FRAGMENTED * (change.peak or 0))
-    )
-    if change.lines and change.fragments >= least:
-        uses_torch = any("PyTorch" in device.libraries for device in change.devices)
-        yield (
-            f"Fragmentation: another {format_size(change.fragments)} was reserved, in pieces too small to use.",
-            "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before CUDA starts."
-            if uses_torch
-            else "Allocate fewer different sizes.",
-        )
-    yield from advice(change)
+    if (leak := change.leak) and (leak.concatenates or (leak.steps_left or 0) < _HARMLESS_STEPS):
+        yield _leak(change, leak)
+    yield from _fragmentation(change)
+    if _kept(change) < 0.5:  # or the parts are those of the leak
+        yield from advice(change)
 
 
 def _charts(change: MemoryChange) -> Blocks:
@@ -170,7 +186,7 @@ def _charts(change: MemoryChange) -> Blocks:
                 f"{_place(line)}  {line.source}" if (line := curve[index].line) else ""
             ),
         )
-    if change.leak and change.leak.whole_run:
+    if change.leak and change.leak.whole_run and _kept(change) >= _VISIBLE:
         steps, sizes = zip(*change.floors, strict=True)
         even = np.interp(np.linspace(steps[0], steps[-1], len(steps)), steps, sizes)
         ticks = [f"step {steps[0]}", f"{steps[-1]:,}"]
@@ -209,7 +225,9 @@ def _layers(change: MemoryChange) -> Table:
     found = [
         (size, f"all {counts[kind]}", kind) for kind, size in types.items() if counts[kind] > 1
     ]
-    found += [(layer.size, layer.name, layer.type) for layer in change.layers]
+    found += [
+        (layer.size, layer.name, layer.type) for layer in change.layers if layer.name != whole
+    ]
     rows: list[list[Cell]] = [
         [format_size(size), _share(size, change), kind, Code(name)]
         for size, name, kind in sorted(found, key=lambda row: -row[0])
@@ -242,7 +260,7 @@ def _tensors(change: MemoryChange) -> Table:
 def _shows_process(change: MemoryChange) -> bool:
     """On the host, NumPy and Python itself are in the resident set only."""
     uncounted = ((line.process_delta or 0) - max(0, line.delta) for line in change.lines)
-    return max(uncounted, default=0) >= max(_NOTICEABLE, (change.peak or 0) // 2)
+    return max(uncounted, default=0) >= max(4 * _NOTICEABLE, (change.peak or 0) // 2)
 
 
 def _lines(change: MemoryChange) -> Table:
@@ -252,10 +270,8 @@ def _lines(change: MemoryChange) -> Table:
     def weight(line: LineMemory) -> tuple[bool, bool, int]:
         return line.peak == change.peak, (line.number, line.source) in named, abs(line.delta)
 
-    first, process = (
-        set(sorted(change.lines, key=weight, reverse=True)[:_ROWS]),
-        _shows_process(change),
-    )
+    lines = [line for line in change.lines if not line.function or line.delta or any(weight(line))]
+    first, process = set(sorted(lines, key=weight, reverse=True)[:_ROWS]), _shows_process(change)
     rows: list[list[Cell]] = [
         [
             _place(line),
@@ -268,47 +284,59 @@ def _lines(change: MemoryChange) -> Table:
             _share(line.peak, change, RED if line.peak == change.peak else SKY),
             Code(line.source),
         ]
-        for line in sorted(change.lines, key=lambda line: line not in first)
+        for line in sorted(lines, key=lambda line: line not in first)
     ]
     header = ["Line", "Hits", "Change", *["Process"] * process, "Peak", "", "Source"]
     return Table(header, rows, right=range(len(header) - 2), shown=_ROWS)
 
 
+def _covered(steps: Sequence[int]) -> str:
+    firsts = [step for step in steps if step - 1 not in steps]
+    lasts = [step for step in steps if step + 1 not in steps]
+    spans = [str(a) if a == b else f"{a} to {b}" for a, b in zip(firsts, lasts, strict=True)]
+    return f"step{'s' * (len(steps) > 1)} {' and '.join(spans)}" if steps else "the start"
+
+
+def _unexplained(change: MemoryChange) -> Iterator[str]:
+    outside = sum(each.size for each in change.at_peak if each.source == OUTSIDE)
+    share = outside / (change.peak or 1)
+    if change.detailed is None and not change.exact:
+        yield "Not every allocation was seen: a line's peak may be higher, and parts are estimates."
+    elif share > 0.01 and _kept(change) >= share / 2:
+        yield "What the other steps kept counts as other."
+    elif share > 0.01:
+        how = f"Add `--steps {change.step}`" if change.step else "Give its line a cell of its own"
+        yield f"The peak came outside that detail, and counts as other. {how} to take it apart."
+
+
 def _remarks(change: MemoryChange) -> Iterator[str]:
     if change.detailed is not None:
-        steps = change.detailed
-        runs = [
-            (a, b)
-            for a, b in zip(
-                (s for s in steps if s - 1 not in steps),
-                (s for s in steps if s + 1 not in steps),
-                strict=True,
-            )
-        ]
-        spans = [str(a) if a == b else f"{a} to {b}" for a, b in runs]
-        covered = f"step{'s' * (len(steps) > 1)} {' and '.join(spans)}" if steps else "the start"
         growth = "growth, " if change.leak and change.leak.whole_run else ""
-        yield f"The parts and the lines are from {covered}. The {growth}change and peak are from the whole run."
-    if any(
-        each.source == OUTSIDE and each.size > (change.peak or 0) / 100 for each in change.at_peak
-    ):
-        yield "The peak came outside that detail, and what it added counts as other."
-    elif change.lines and not change.exact and change.detailed is None:
-        yield "Not every allocation was seen. A line's peak may be higher, and the parts are an estimate."
+        yield (
+            f"The parts and the lines are from {_covered(change.detailed)}; otherwise a statement "
+            f"counts for its first line. The {growth}change and peak are from the whole run."
+        )
+    yield from _unexplained(change)
     if any(line.function for line in change.lines):
         yield "A line's figures include the functions that it calls."
     if _shows_process(change):
         yield "Process is the change in all of this kernel's RAM, with NumPy's and Python's."
-    yield from change.notes
 
 
-@layout.register
-def _(change: MemoryChange) -> Blocks:
-    yield from _devices(change)
-    yield Paragraph(_moment(change), stripe=RED if change.failed else "")
+def _parts(change: MemoryChange) -> Blocks:
     yield roles(change)
     yield Numbered(list(_findings(change)))
     yield from _charts(change)
     yield from (_allocators(change), _layers(change), _tensors(change))
     yield Fold("Each line", [_lines(change)]) if change.layers else _lines(change)
     yield from (Paragraph(Muted(each)) for each in _remarks(change))
+
+
+@layout.register
+def _(change: MemoryChange) -> Blocks:
+    yield from _devices(change)
+    if moment := _moment(change):
+        yield Paragraph(moment, stripe=RED if change.failed else "")
+    if change.lines:
+        yield from _parts(change)
+    yield from (Paragraph(Muted(each)) for each in change.notes)

@@ -53,15 +53,14 @@ def _answer(fit: Fit) -> Blocks:
         )
     else:
         how = "A run confirmed it" if fit.confirmed else "No run confirmed it"
-        how = (
-            "This is an estimate from the CPU, where operators differ from a GPU's"
-            if fit.device == CPU
-            else how
-        )
+        if fit.device == CPU:
+            how = "This is an estimate from the CPU, where operators differ from a GPU's"
         need = f"It needs {format_size(fit.predict(fit.largest))} of {room}."
         yield Paragraph(
             Strong(f"`{fit.name} = {fit.largest}` is the largest that fits."), f"{how}. {need}"
         )
+    if fit.largest and (larger := [run.size for run in fit.runs if not (run.peak or run.error)]):
+        yield Paragraph(f"Memory ran out at {min(larger):,}.")
     for run in fit.runs[-1:]:
         yield Paragraph(f"The run at {run.size:,} failed: {run.error}" if run.error else "")
 
@@ -71,9 +70,8 @@ def _costs(fit: Fit, largest: int) -> Blocks:
         fit.predict(size + 1) - fit.predict(size) for size in (largest // 2 + 1, largest)
     )
     bends = f" there, and {format_size(halfway)} half way" if last > _BENDS * halfway else ""
-    yield Paragraph(
-        f"{format_size(predict(fit.curves, 0))} is fixed, and each further item costs {format_size(last)}{bends}."
-    )
+    fixed, each = format_size(predict(fit.curves, 0)), format_size(last)
+    yield Paragraph(f"{fixed} is fixed, and each further item costs {each}{bends}.")
     end = largest + largest // 10 + 1
     sizes = sorted({end * point // _POINTS for point in range(_POINTS + 1)})
     index = sum(size <= largest for size in sizes) - 1
@@ -89,15 +87,8 @@ def _costs(fit: Fit, largest: int) -> Blocks:
 
 
 def _row(fit: Fit, run: Trial) -> list[str]:
-    outcome = (
-        format_size(run.peak)
-        if run.peak
-        else "warm-up"
-        if run.error == WARM_UP
-        else "failed"
-        if run.error
-        else "ran out"
-    )
+    no_peak = {WARM_UP: "warm-up", "": "ran out"}.get(run.error, "failed")
+    outcome = format_size(run.peak) if run.peak else no_peak
     return [f"{run.size:,}", outcome, format_size(fit.predict(run.size)) if fit.predictable else ""]
 
 

@@ -19,6 +19,7 @@ from nbgpu.units import MIB, format_size
 
 _WORTHWHILE = 0.15  # of the peak
 _SMALLEST = MIB
+_WORKSPACES = 96 * MIB  # what cuBLAS may keep for itself
 _MOST = 3
 _LOSS_OPERATORS = ("cross_entropy", "log_softmax", "nll_loss")
 _FEWEST_CLASSES = 1000  # in logits that are worth computing in chunks
@@ -63,18 +64,17 @@ def _candidates(change: MemoryChange) -> Iterator[tuple[int, str, str]]:
     )
     advice = "Checkpoint the largest layers, or accumulate gradients over smaller batches."
     saved = [each for each in live if each.role == ACTIVATIONS]
-    if _total(each for each in saved if each.dtype == "float32") > 0.8 * roles[
-        ACTIVATIONS
-    ] and not any(each.dtype in ("float16", "bfloat16") for each in saved):
+    single = _total(each for each in saved if each.dtype == "float32")
+    halved = any(each.dtype in ("float16", "bfloat16") for each in saved)
+    if single > 0.8 * roles[ACTIVATIONS] and not halved:
         advice += " `torch.autocast` halves most of them."
     if not change.trains and not change.failed:
         advice = "No backward pass used them: run it under `torch.no_grad()`."
     yield roles[ACTIVATIONS] - _logits(saved), "activations, saved for backward", advice
-    yield (
-        roles[STATE],
-        "the optimizer's state",
-        "An 8-bit optimizer needs a quarter, and frozen weights need none.",
-    )
+    advice = "An 8-bit optimizer needs a quarter, and frozen weights need none."
+    if not change.trains and not change.failed:
+        advice = "This cell does not train, so the optimizer can go."
+    yield roles[STATE], "the optimizer's state", advice
     yield (
         _total(each for each in live if each.role == TEMPORARY and each.phase == OPTIMIZER),
         "the optimizer's temporaries",
@@ -89,17 +89,16 @@ def _candidates(change: MemoryChange) -> Iterator[tuple[int, str, str]]:
     if not change.trains and not roles[ACTIVATIONS]:
         single = _total(each for each in live if each.role == WEIGHTS and each.dtype == "float32")
         yield single, "weights in float32", "In bfloat16 they take half."
-    yield (
-        _total(each for each in live if each.role == OTHER and each.source == EARLIER),
-        "other memory from before",
-        "`%gpumem vars` says what holds it.",
-    )
+    earlier = _total(each for each in live if each.role == OTHER and each.source == EARLIER)
+    if earlier > _WORKSPACES:
+        yield earlier, "other memory from before", "`%gpumem vars` says what holds it."
 
 
 def advice(change: MemoryChange) -> list[tuple[str, str]]:
     """Return the largest parts that something can be done about, each with what."""
     least = max(_SMALLEST, _WORTHWHILE * (change.peak or 0))
-    found = sorted(_candidates(change), reverse=True) if change.roles else []
+    pooled = change.roles and any(device.libraries for device in change.devices)
+    found = sorted(_candidates(change), reverse=True) if pooled else []
     return [
         (f"{format_size(size)} is {what}.", how)
         for size, what, how in found[:_MOST]

@@ -1,12 +1,12 @@
 """What every kind of measurement can be asked for, checked before anything runs."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from nbgpu.errors import UsageError
 from nbgpu.record.source import packages
+from nbgpu.units import parse_steps
 
 
 def amount(value: Any, what: str) -> float:
@@ -18,18 +18,6 @@ def amount(value: Any, what: str) -> float:
     if not 0 < number < math.inf:
         raise UsageError(f"{what} must be a number above 0, not {value!r}.")
     return number
-
-
-def parse_steps(value: object) -> range | None:
-    """Read "20:25", which is steps 20 to 24, or "20"."""
-    steps = value
-    if isinstance(value, str) and (found := re.fullmatch(r"\s*(\d+)\s*(?::\s*(\d+)\s*)?", value)):
-        steps = range(int(found[1]), int(found[2] or int(found[1]) + 1))
-    if steps is None or (
-        isinstance(steps, range) and steps and steps.start > 0 and steps.step == 1
-    ):
-        return steps
-    raise UsageError(f"Cannot read {value!r} as steps. They count from 1, and 20:25 is 20 to 24.")
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from time import perf_counter
 from typing import Any
 
 from nbgpu.frameworks.ordinals import uuid_of
@@ -19,6 +20,7 @@ class HookWatch(PeakWatch):
         self._in_use = Counter({ordinal: in_use for ordinal, (in_use, _) in start.items()})
         self._reserved = Counter({ordinal: reserved for ordinal, (_, reserved) in start.items()})
         self._peaks: Counter[int] = Counter()
+        self._times: dict[int, float] = {}
 
     def hook(self, base: type) -> Any:
         """Return a `MemoryHook` that reports here. Its name is unique, so that watches nest."""
@@ -44,7 +46,7 @@ class HookWatch(PeakWatch):
         if actual != self._in_use[device_id]:
             self.exact = False
         if actual > self._peaks[device_id]:
-            self._peaks[device_id] = actual
+            self._peaks[device_id], self._times[device_id] = actual, perf_counter()
         if self.listed is not None:
             self.note(uuid_of(device_id), mem_ptr, mem_size)
 
@@ -56,6 +58,7 @@ class HookWatch(PeakWatch):
     def finish(self, end: Holdings) -> None:
         """The peak is exact if the allocations that were seen explain what the pools hold now."""
         self.peaks = Counter({uuid_of(ordinal): peak for ordinal, peak in self._peaks.items()})
+        self.times = {uuid_of(ordinal): time for ordinal, time in self._times.items()}
         self.exact &= all(
             in_use == self._in_use[ordinal] and reserved <= self._reserved[ordinal]
             for ordinal, (in_use, reserved) in end.items()

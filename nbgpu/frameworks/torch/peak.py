@@ -5,14 +5,13 @@ allocation to a ring buffer, which is replayed piece by piece before it wraps. R
 costs more than writing it, so that ends when the block reaches the record.
 """
 
-import inspect
 import threading
 import time
 from bisect import bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple
 
 from nbgpu import log
@@ -26,6 +25,7 @@ RING_ENTRIES = 200_000
 _FIRST_PIECE = 4000  # a loop that runs again reaches its old record at once, which ends the reading
 _FILL = 0.7
 _ROUNDING = 512
+_CHANGES = ("alloc", "free_requested")
 _STARTS_RECORDING = ("_record_memory_history_impl", "_record_memory_history_legacy")
 
 
@@ -107,7 +107,8 @@ class _Watch(PeakWatch):
 
     def __init__(self, torch: Any) -> None:
         super().__init__(exact=False)
-        self._torch, self._ring, self._lock = torch, ExitStack(), threading.RLock()
+        self._torch, self._lock = torch, threading.RLock()
+        self._ring, self._patches = ExitStack(), ExitStack()
         self._start: _Checkpoint | None = None  # of the piece, while the ring is being read
         self._piece, self._long_piece = _FIRST_PIECE, RING_ENTRIES * _FILL / 1.5
 
@@ -115,30 +116,38 @@ class _Watch(PeakWatch):
         if self._torch.cuda.get_allocator_backend() != "native":
             return
         if not self._torch._C._cuda_isHistoryEnabled():
-            self._start_ring()
+            self._take_ring()
         self._start, self.exact = self._checkpoint(), True
         self._first = self._start.after
 
-    def _start_ring(self) -> None:
+    def _take_ring(self) -> None:
         memory = self._torch.cuda.memory
-        record, skip = memory._record_memory_history, {}
-        if "skip_actions" in inspect.signature(record).parameters:
-            skip, self._long_piece = {"skip_actions": ["free_completed"]}, RING_ENTRIES * _FILL
-        self._ring.callback(record, None)
-        record("all", context=None, stacks="python", max_entries=RING_ENTRIES, **skip)
+        self._record = memory._record_memory_history_impl
         # Nothing tells whose recording is on, and the user's must not end with this block.
         for name in _STARTS_RECORDING:
-            self._ring.callback(setattr, memory, name, getattr(memory, name))
+            self._patches.callback(setattr, memory, name, getattr(memory, name))
             setattr(memory, name, partial(self._hand_over, getattr(memory, name)))
+        self._start_ring()
+
+    def _start_ring(self) -> None:
+        skip = {}
+        if "skip_actions" in self._record.__code__.co_varnames:
+            skip, self._long_piece = {"skip_actions": ["free_completed"]}, RING_ENTRIES * _FILL
+        self._ring.callback(self._record, None)
+        self._record("all", context=None, stacks="python", max_entries=RING_ENTRIES, **skip)
 
     def _hand_over(self, record: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        self.close()
-        record(*arguments, **options)
+        """The user starts or stops a recording of their own."""
         with self._lock:
+            with self._ring:
+                self._read_piece()
+            record(*arguments, **options)
+            if not self._torch._C._cuda_isHistoryEnabled():
+                self._start_ring()
             self._start = self._checkpoint() if self.exact else None
 
     def close(self) -> None:
-        with self._lock, self._ring:
+        with self._lock, self._patches, self._ring:
             self._read_piece()
             self._start = None
 
@@ -197,7 +206,12 @@ class _Watch(PeakWatch):
         settings = ring.get("allocator_settings", {})
         sizes = list(_sizes(start.on(ordinal), entries[first:last], settings))
         level, final = (sum(s["allocated_size"] for s in at.on(ordinal)) for at in (start, end))
-        self.peaks[uuid] = max(self.peaks[uuid], *accumulate(sizes, initial=level))
+        levels = list(accumulate(sizes, initial=level))
+        if (peak := max(levels)) > self.peaks[uuid]:
+            changes = (each for each in entries[first:last] if each["action"] in _CHANGES)
+            entry = next(islice(chain([entries[first]], changes), levels.index(peak), None))
+            self.peaks[uuid] = peak
+            self.times[uuid] = entry["time_us"] * 1e-6 - time.time() + time.perf_counter()
         then, now = start.after.get(ordinal, _Counters()), end.before.get(ordinal, _Counters())
         return (
             level + sum(sizes) == final

@@ -1,7 +1,7 @@
 """PyTorch's allocators."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
@@ -107,6 +107,20 @@ class TorchPools(Pooled, TorchArrays):
                         place, size = self._device(storage.device), storage.nbytes()
                         held[at] = Held(place, size, described.get(at), weakref.ref(storage))
         return held
+
+    def check_indices(self) -> AbstractContextManager[object]:
+        torch = self.library
+
+        def check(module: Any, arguments: Sequence[Any]) -> None:
+            lookup = type(module).forward is torch.nn.Embedding.forward
+            if lookup and arguments and not torch.compiler.is_compiling():
+                indices, rows = arguments[0], len(module.weight)
+                if indices.is_cuda and indices.numel() and indices.max() >= rows:
+                    raise IndexError(f"an index is past the {rows:,} rows of an Embedding")
+
+        handle: AbstractContextManager[object]
+        handle = torch.nn.modules.module.register_module_forward_pre_hook(check)
+        return handle
 
     def watch_peak(self) -> AbstractContextManager[PeakWatch | None]:
         from nbgpu.frameworks.torch import peak
