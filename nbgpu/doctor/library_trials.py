@@ -14,7 +14,7 @@ from nbgpu.hardware import child, claim
 
 _TOLERANCE = 1e-5
 _CUDNN_TOLERANCE = 1e-4  # it may choose Winograd's method or an FFT, which round more
-_FIRST_UNIFORMS = (0.7353244530968368, 0.6142074400559068, 0.11007806099951267)  # of seed 12345
+_FIRST_UNIFORMS = (0.7353244530968368, 0.6142074400559068, 0.11007806099951267)  # as published
 _TRIAL_LEASE = "doctor"
 
 
@@ -65,7 +65,7 @@ def kernels_agree(uuid: str | None) -> Verdict:
         package = "cupy-cuda12x or cupy-cuda13x" if uuid else "ziglang"
         return Verdict("skipped", "nothing here can compile them", f"pip install {package}")
     errors = {method: _convolution_error(method) for method in ("direct", "tiled")}
-    draws = kernels.Generator(seed=12345, substreams=1).uniform(len(_FIRST_UNIFORMS)).get()
+    draws = kernels.Generator(seed=[12345] * 6, substreams=1).uniform(len(_FIRST_UNIFORMS)).get()
     errors["uniform"] = float(abs(draws - _FIRST_UNIFORMS).max())
     if max(errors.values()) <= _TOLERANCE:  # last, so that a missing cuBLAS hides nothing worse
         errors["gemm"] = _convolution_error("gemm")

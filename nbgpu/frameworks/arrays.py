@@ -26,6 +26,10 @@ class Storage(NamedTuple):
     borrowed: bool = False  # it is known to lie outside the library's pool
 
 
+class Unsized:
+    """Stands for an array that a graph keeps, and that cannot be reached without running code."""
+
+
 class Description(NamedTuple):
     role: str | None  # WEIGHTS, GRADIENTS or OPTIMIZER_STATE
     shape: tuple[int, ...]

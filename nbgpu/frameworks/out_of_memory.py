@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from nbgpu import frameworks
 from nbgpu.frameworks.base import Exhausted, Framework, is_from
@@ -10,6 +11,8 @@ from nbgpu.frameworks.base import Exhausted, Framework, is_from
 _SIZE = r"(\d[\d,]*(?:\.\d*)?) ?(?:bytes|([KMGTPE]?)i?B)\b"
 _REQUEST = re.compile(rf"(?:allocate|allocating|no room for) {_SIZE}", re.IGNORECASE)
 _IN_USE = re.compile(rf"{_SIZE} is allocated by PyTorch")
+_CACHED = re.compile(rf"{_SIZE} is reserved by PyTorch but unallocated")
+_CAP = re.compile(rf"(?:limit set to: |(?=\S+ \S+ allowed;)){_SIZE}")  # CuPy's, and PyTorch's
 
 # How the driver, the runtime and cuBLAS or cuDNN say it, whichever library passes that on.
 _CUDA_WORDS = (
@@ -62,6 +65,13 @@ def requested(error: BaseException | None) -> int | None:
     return _size(_REQUEST, error)
 
 
-def in_use_then(error: BaseException) -> int | None:
-    """Return the bytes that the library's arrays held at that moment, if the error says."""
-    return _size(_IN_USE, error)
+class Pool(NamedTuple):
+    """The pool at the moment of the failure, in bytes, as far as the error says."""
+
+    in_use: int | None
+    cached: int | None
+    cap: int | None
+
+
+def pool_then(error: BaseException) -> Pool:
+    return Pool(_size(_IN_USE, error), _size(_CACHED, error), _size(_CAP, error))

@@ -3,22 +3,22 @@
 import gc
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from math import inf
 from types import FrameType
 
 from nbgpu import frameworks, log
 from nbgpu.frameworks.base import CPU
 from nbgpu.frameworks.pools import Pooled
 from nbgpu.holders import leftovers
+from nbgpu.holders.results import MemoryHolders
 from nbgpu.holders.roots import Roots, module_globals
-from nbgpu.holders.tally import Search, arrays_on, run
-from nbgpu.holders.walk import Budget, Walk, Walker, never_entered
+from nbgpu.holders.search import BUDGET_S, find_holders
+from nbgpu.holders.tally import Search, run
+from nbgpu.holders.walk import Arrays, Budget, Walker, never_entered
 from nbgpu.monitor.cuda_state import in_use, read_pools
 from nbgpu.monitor.usage import MemoryUsage, memory_usage
 from nbgpu.result import Result
 from nbgpu.units import MIB
-
-_BUDGET_S = 0.3  # for a search of the frames, and for one of the variables
-_MODULES_BUDGET_S = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class FreedMemory(Result):
     outputs_dropped: int = 0
     reusable: int = 0  # bytes that are no longer in use, yet stayed in their pool
     measured: bool = True  # if not, memory was too short for a reading, and more was returned
+    holders: MemoryHolders | None = None  # of what is still in use, if nothing came back
 
 
 class _Holdings:
@@ -52,34 +53,23 @@ def _returned(uuid: str, before: _Holdings, after: _Holdings) -> int:
     return max(0, before.reserved(uuid) - after.reserved(uuid), own)
 
 
-def _kept_by_modules(roots: Roots) -> list[FrameType]:
-    walker = Walker(
-        arrays_on(()), Budget(_MODULES_BUDGET_S), never_entered(roots.opaque), [FrameType]
-    )
-    walks = [walker.advance(Walk(names.values()), 0.2) for _, names in module_globals()]
-    return leftovers.clearable(frame for walk in walks for frame in walk.noted)
-
-
 def _stray_frames(roots: Roots, devices: Collection[str]) -> list[FrameType]:
-    """Return the ended calls that hold arrays and that no variable leads to.
+    """Return the ended calls that hold arrays and that surely no variable leads to.
 
     Libraries keep tracebacks by accident, as CuPy does while its first one is printed. An error
-    that the user kept in a variable is theirs, with all that it holds.
+    that the user kept in a variable is theirs, so this search has no budget.
     """
-    listed, opaque = leftovers.ended_calls(), never_entered(roots.opaque)
-    frames = _kept_by_modules(roots) if listed is None else listed
+    frames, opaque = leftovers.ended_calls(), never_entered(roots.opaque)
     held = Search("", None, frames)
-    run([held], Walker(arrays_on(devices), Budget(_BUDGET_S), opaque), 1)
+    run([held], Walker(Arrays(devices), Budget(BUDGET_S), opaque), 1)
     if held.complete and held.size < MIB:
         return []
     del held
-    walker = Walker(arrays_on(()), Budget(_BUDGET_S), opaque, [FrameType])
-    walks = [Walk([value]) for value in roots.variables.values() if walker.can_hold(value)]
-    walker.finish(walks)
-    if listed is not None and not all(walk.complete for walk in walks):
-        frames = _kept_by_modules(roots)  # any other may be a variable's after all
-    theirs = {id(frame) for walk in walks for frame in walk.noted}
-    return [frame for frame in frames if id(frame) not in theirs]
+    in_modules = [each for _, names in module_globals(only_own=True) for each in names.values()]
+    variables = Search("", None, [*roots.variables.values(), *in_modules])
+    walker = Walker(Arrays(()), Budget(inf), opaque)
+    run([variables], walker, 1)
+    return [frame for frame in frames if variables.complete and id(frame) not in walker.owners]
 
 
 def free(forget: Callable[[], tuple[bool, int]], roots: Callable[[], Roots]) -> FreedMemory:
@@ -97,4 +87,6 @@ def free(forget: Callable[[], tuple[bool, int]], roots: Callable[[], Roots]) -> 
     returned = sum(_returned(uuid, before, after) for uuid in before.own)
     cached = sum(device.cached or 0 for device in after.usage)
     reusable = max(0, in_use(before.pools) - in_use(after.pools) - returned)
-    return FreedMemory(returned, cached, after.usage, had_error, outputs, reusable)
+    in_vain = not returned and not reusable and in_use(after.pools) >= MIB
+    holders = find_holders(roots(), devices=after.usage.devices) if in_vain else None
+    return FreedMemory(returned, cached, after.usage, had_error, outputs, reusable, holders=holders)

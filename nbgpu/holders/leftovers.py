@@ -2,20 +2,20 @@
 
 import gc
 import inspect
-import operator
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
-from itertools import compress, repeat
-from traceback import walk_stack
+from traceback import walk_stack, walk_tb
 from types import FrameType
 
 from nbgpu import log
+from nbgpu.frameworks import heap
+from nbgpu.frameworks.out_of_memory import chain
 
 OUTPUTS, LAST, EARLIER = "the output cache", "the last traceback", "earlier tracebacks"
 
 _LAST = ("last_exc", "last_value", "last_traceback", "last_type")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_MOST_SCANNED = 4_000_000  # allocations of Python's; PyTorch's modules are over a million
 
 
 def last_errors() -> list[BaseException]:
@@ -28,38 +28,35 @@ def forget_last_error() -> None:
         vars(sys).pop(name, None)
 
 
-def _ended(frames: Iterable[FrameType]) -> list[FrameType]:
+def calls(error: BaseException | None) -> list[tuple[FrameType, int]]:
+    """Return each frame and line from the outermost call to where the error's cause began."""
+    return [call for each in chain(error) for call in walk_tb(each.__traceback__)]
+
+
+def _running() -> set[int]:
     # No local may hold this call's own frame: that cycle would keep its callers' locals alive.
-    running = {id(f) for top in sys._current_frames().values() for f, _ in walk_stack(top)}
-    return [
-        frame
-        for frame in frames
-        if id(frame) not in running
-        and frame.f_code.co_flags & inspect.CO_OPTIMIZED  # a function's, not a module's
-    ]
+    return {id(f) for top in sys._current_frames().values() for f, _ in walk_stack(top)}
 
 
-def clearable(frames: Iterable[FrameType]) -> list[FrameType]:
-    """Return those of the frames whose calls have surely ended."""
+def ended(frames: Iterable[FrameType]) -> list[FrameType]:
+    """Return those of the frames that belong to functions whose calls have surely ended."""
     # Before Python 3.11, a suspended generator's frame looks like that of one which has ended.
     if sys.version_info >= (3, 11):
-        return _ended(filter(gc.is_tracked, frames))
-    return _ended(frame for frame in frames if not frame.f_code.co_flags & _RESUMABLE)
+        frames = filter(gc.is_tracked, frames)
+    else:
+        frames = (frame for frame in frames if not frame.f_code.co_flags & _RESUMABLE)
+    running = _running()
+    return [f for f in frames if id(f) not in running and f.f_code.co_flags & inspect.CO_OPTIMIZED]
 
 
-def ended_calls() -> list[FrameType] | None:
-    """Return all frames that outlive their calls, or None if the heap is too large to list."""
-    if sys.getallocatedblocks() > _MOST_SCANNED:
-        return None
-    try:
-        objects = gc.get_objects()
-    except MemoryError:
-        log.debug("listing the heap failed")
-        return None
-    is_frame = map(operator.is_, map(type, objects), repeat(FrameType))
-    frames = list(compress(objects, is_frame))
-    del objects, is_frame  # the list may hold this call's own frame
-    return clearable(frames)
+def ended_calls() -> list[FrameType]:
+    """Leave out those with a caller that still runs, as its locals cannot be searched."""
+    callees, callers = defaultdict(list), list(_running())
+    for frame in heap.instances([FrameType]):
+        callees[id(frame.f_back)].append(frame)
+    while callers:
+        callers += map(id, callees.pop(callers.pop(), ()))
+    return ended(frame for frames in callees.values() for frame in frames)
 
 
 def clear(frames: Iterable[FrameType]) -> None:

@@ -1,30 +1,19 @@
 """The parts of one variable, by attribute and key, and the role of each part's memory."""
 
 import ast
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
-from itertools import chain, islice
+from itertools import islice
 
-from nbgpu import frameworks, log
+from nbgpu import frameworks
 from nbgpu.errors import UsageError
-from nbgpu.frameworks.arrays import (
-    ACTIVATIONS,
-    GRADIENTS,
-    OPTIMIZER_STATE,
-    OTHER,
-    ROLES,
-    WEIGHTS,
-    Searchable,
-)
+from nbgpu.frameworks.arrays import GRADIENTS, WEIGHTS, Searchable
 from nbgpu.frameworks.heap import collector_paused
 from nbgpu.holders import objects
-from nbgpu.holders.blocks import Block
 from nbgpu.holders.results import MemoryHolders
 from nbgpu.holders.roots import Roots
-from nbgpu.holders.tally import Search, Tally, arrays_on, largest_first, run, walk_shared
-from nbgpu.holders.walk import Arrays, Budget, Walk, Walker, never_entered
+from nbgpu.holders.tally import Search, Tally, largest_first, run, searches_of, walk_shared
+from nbgpu.holders.walk import Arrays, Budget, Walker, never_entered
 from nbgpu.monitor.usage import memory_usage
 
 _MOST_PARTS = 1000  # further ones are added up
@@ -32,28 +21,30 @@ MOST_LEVELS = 8  # that are opened in turn, while one part holds everything
 _SPELLING = 'Write a variable or a part of one, such as model.encoder or cache["k"].'
 
 
-def _attributes(value: object) -> Mapping[str, object]:
+def _members(value: object, stored: Mapping[str, object]) -> Mapping[str, object] | None:
+    shown = frameworks.ask(frameworks.loaded(Searchable), lambda each: each.members(value, stored))
+    return next((members for members in shown.values() if members is not None), None)
+
+
+def _steps(value: object) -> Iterator[tuple[str, object]]:
+    """Yield each part of an object with the step that leads to it, such as `.bias` or `[0]`."""
     stored = objects.attributes(value)
-    shown = frameworks.ask(
-        frameworks.loaded(Searchable), lambda adapter: adapter.members(value, stored)
-    )
-    return next(filter(None, shown.values()), stored)
+    for name, child in (_members(value, stored) or stored).items():
+        # The layers of a Sequential are attributes, which users reach by their position.
+        key = name if name.isdecimal() else repr(name)
+        yield f".{name}" if name.isidentifier() else f"[{key}]", child
+    for position, (index, child) in enumerate(objects.items(value)):
+        plain = objects.is_plain(index)
+        yield f"[{index!r}]" if plain else f"[<{objects.type_name(index)} {position}>]", child
 
 
-def _is_model(value: object) -> bool:
-    shown = frameworks.ask(
-        frameworks.loaded(Searchable), lambda adapter: adapter.members(value, {})
-    )
-    return any(members is not None for members in shown.values())
-
-
-def _is_position(name: str) -> bool:
-    """Return whether an attribute is reached by index, as the layers of a Sequential are."""
-    return name.isascii() and name.isdecimal()
+def children(name: str, value: object) -> Iterator[tuple[str, object]]:
+    return ((name + step, child) for step, child in islice(_steps(value), _MOST_PARTS))
 
 
 def _attribute(value: object, name: str, owner: str) -> object:
-    stored = {**objects.attributes(value), **_attributes(value)}
+    stored = objects.attributes(value)
+    stored = {**stored, **(_members(value, stored) or {})}
     if name in stored:
         return stored[name]
     near = get_close_matches(name, list(stored), n=1)
@@ -62,19 +53,12 @@ def _attribute(value: object, name: str, owner: str) -> object:
 
 
 def _item(value: object, key: object, owner: str) -> object:
-    stored = _attributes(value)
-    entries = objects.items(value)
-    if type(key) is int and not objects.is_a(value, dict):
-        layers = ((int(name), each) for name, each in stored.items() if _is_position(name))
-        entries = chain(entries, layers)
-        if key < 0:
-            *_, (last, _) = chain([(-1, None)], entries)
-            index = last + 1 + key  # type: ignore[operator]
-            if index >= 0:
-                return _item(value, index, owner)
-    for each, item in chain(entries, stored.items()):
-        if objects.is_plain(each) and each == key:
-            return item
+    wanted = {f"[{key!r}]", f".{key}"}  # a ModuleDict's keys are attributes
+    if type(key) is int and key < 0 and not objects.is_a(value, dict):
+        wanted = {f"[{key + sum(step[0] == '[' for step, _ in _steps(value))}]"}
+    for step, child in _steps(value):
+        if step in wanted:
+            return child
     raise UsageError(f"`{owner}` stores no item {key!r}.")
 
 
@@ -109,62 +93,28 @@ def resolve(name: str, variables: Mapping[str, object]) -> list[object]:
     return _follow(expression, variables)
 
 
-def children(name: str, value: object) -> Iterator[tuple[str, object]]:
-    for key, child in islice(_attributes(value).items(), _MOST_PARTS):
-        if key.isidentifier():
-            yield f"{name}.{key}", child
-        else:
-            yield f"{name}[{key if _is_position(key) else repr(key)}]", child
-    for position, (index, child) in enumerate(islice(objects.items(value), _MOST_PARTS)):
-        shown = (
-            repr(index) if objects.is_plain(index) else f"<{objects.type_name(index)} {position}>"
-        )
-        yield f"{name}[{shown}]", child
-
-
-def _roles(
-    owners: Sequence[object], arrays: Arrays, tally: Tally, walker: Walker
-) -> dict[Block, str]:
-    """Return the role of each block that a library names one for."""
-    asked = [*arrays.seen, *((owner, each) for owner in owners for each in arrays.adapters)]
-    members: dict[str, list[object]] = {
-        role: []
-        for role in (GRADIENTS, WEIGHTS, OPTIMIZER_STATE)  # a weight leads to its gradient
-    }
-    for value, adapter in asked:
-        with log.suppressed("reading an array's role"):
-            for role, member in adapter.roles(value):
-                members[role].append(member)
-    found: dict[Block, str] = {}
-    for role, held in members.items():
-        # A quantised weight, say, keeps its memory in further arrays.
-        storages = walker.advance(Walk(held)).storages
-        found = dict.fromkeys(tally.blocks.of(storages), role) | found
-    return found
-
-
 class _Opened:
     """One object's parts, searched."""
 
     def __init__(
         self, name: str, value: object, arrays: Arrays, budget: Budget, opaque: set[int]
     ) -> None:
-        kinds = frameworks.ask(arrays.adapters, lambda adapter: adapter.role_types()).values()
-        noted = [kind for each in kinds for kind in each]
-        walker = Walker(arrays, budget, opaque, noted)
+        walker = Walker(arrays, budget, opaque)
         self.whole = whole = Search(name, objects.type_name(value), [value])
-        self.parts: list[Search] = []
-        listed = set()  # a named tuple has each part twice
+        named: dict[object, tuple[str, object]] = {}
         for label, child in children(name, value):
-            if walker.can_hold(child) and not (type(value) is not list and id(child) in listed):
-                self.parts.append(Search(label, objects.type_name(child), [child]))
-                listed.add(id(child))
-        # An optimizer holds the weights too, but they are the model's.
-        self.parts.sort(key=lambda part: (not walker.is_array(part.root), not _is_model(part.root)))
+            # An object is listed once, and as `model` rather than `model_wrapped`.
+            key = label if type(value) is list else id(child)
+            if key not in named or named[key][0].startswith(label):
+                named[key] = label, child
+        self.parts = searches_of(named.values(), walker)
+        # The weights are the model's and the state is the optimizer's, whoever else holds them.
+        ranks = walker.is_array, lambda part: _members(part, {}) is not None, walker.is_noted
+        self.parts.sort(key=lambda part: [not rank(part.root) for rank in ranks])
         # A part's reference back to the whole must not lead to all the other parts.
         opaque.add(id(value))
         run(self.parts, walker, 0.7)
-        self.sharing_complete = walk_shared(self.parts, walker, arrays, budget, opaque)
+        self.sharing_complete = walk_shared(self.parts, walker)
         opaque.discard(id(value))
         run([whole], walker, 0.7)
         if self.parts and not walker.is_array(value):
@@ -183,40 +133,34 @@ def find_parts(name: str, roots: Roots, budget: float) -> MemoryHolders:
     """Count all that one variable holds, whatever other variables share it."""
     path = resolve(name, roots.variables)
     labels = {device.uuid: device.label for device in memory_usage()}
-    time, arrays, opaque = Budget(budget), arrays_on(labels), never_entered(roots.opaque)
+    time, arrays, opaque = Budget(budget), Arrays(labels), never_entered(roots.opaque)
     opaque.update(map(id, path[:-1]))
     opaque.discard(id(path[-1]))
     name = ast.unparse(ast.parse(name.strip()))
     opened = _Opened(name, path[-1], arrays, time, opaque)
-    owners = [*path, *(each for search in opened.searches for each in search.direct.noted)]
+    owners = [*path, *opened.tally.noted]
     for _ in range(MOST_LEVELS):
         part = opened.only_part()
         if not part or time.spent or arrays.adapter_for(type(part.root)):
             break
         inner = _Opened(part.name, part.root, arrays, time, opaque | set(map(id, path)))
-        in_parts = {
-            block for block, owner in inner.tally.owners.items() if owner is not inner.whole
-        }
-        if in_parts != opened.tally.owners.keys():
+        if inner.whole in inner.tally.owners.values() or not inner.tally.owners:
             break
         opened = inner
         path.append(part.root)
 
-    tally, holders = opened.tally, []
-    roles = _roles(owners, arrays, tally, Walker(arrays, Budget(budget / 4), never_entered(())))
+    tally = opened.tally
+    tally.find_roles(budget / 4, owners)
     # A loss's graph reaches the weights, but they are no part of the loss.
     in_graphs = (block for search in opened.searches for block in tally.own[search.graphs])
-    reached = {block for block in in_graphs if roles.get(block) in (WEIGHTS, GRADIENTS)}
+    reached = {block for block in in_graphs if tally.roles.get(block) in (WEIGHTS, GRADIENTS)}
     tally.leave_out(reached)
-    for search in opened.searches:
-        sizes: Counter[str] = Counter()
-        for walk, default in ((search.direct, OTHER), (search.graphs, ACTIVATIONS)):
-            for block in tally.own[walk]:
-                sizes[roles.get(block, default)] += tally.blocks.sizes[block]
-        holder = tally.holder(search, labels)
-        if holder.size or (holder.shared and search in opened.parts):
-            by_role = tuple((role, sizes[role]) for role in ROLES if sizes[role])
-            holders.append(replace(holder, roles=by_role))
+    holders = [
+        holder
+        for search in opened.searches
+        if (holder := tally.holder(search, labels)).size
+        or (holder.shared and search is not opened.whole)
+    ]
     return MemoryHolders(
         largest_first(holders),
         unfinished=tuple(search.name for search in opened.searches if not search.complete),

@@ -7,9 +7,9 @@ from itertools import chain
 from nbgpu.frameworks.heap import collector_paused
 from nbgpu.holders.objects import is_a
 from nbgpu.holders.parts import MOST_LEVELS, children
-from nbgpu.holders.roots import own_globals
-from nbgpu.holders.tally import arrays_on, run, searches_of
-from nbgpu.holders.walk import Budget, Walker, never_entered
+from nbgpu.holders.roots import module_globals
+from nbgpu.holders.tally import run, searches_of
+from nbgpu.holders.walk import Arrays, Budget, Walker, never_entered
 
 # These lead to whatever a notebook has displayed, so the user's own names come first.
 _SHELLS = re.compile(r"_.*|Out|get_ipython|exit|quit")
@@ -20,9 +20,11 @@ def path_to(
     addresses: Collection[int], device: str, namespace: Mapping[str, object], budget: float = 0.3
 ) -> str | None:
     """Return the innermost name, such as `net.kept`, that holds most of these allocations."""
-    arrays, time, opaque = arrays_on([device]), Budget(budget), never_entered([namespace])
+    arrays, time, opaque = Arrays([device]), Budget(budget), never_entered([namespace])
     variables = sorted(namespace.items(), key=lambda item: bool(_SHELLS.fullmatch(str(item[0]))))
-    named: Iterable[tuple[str, object]] = chain(variables, own_globals())
+    own = module_globals(only_own=True)
+    in_modules = ((f"{module}.{k}", v) for module, names in own for k, v in names.items())
+    named: Iterable[tuple[str, object]] = chain(variables, in_modules)
     path, wanted, in_list = None, set(addresses), False
     for _ in range(MOST_LEVELS):
         walker = Walker(arrays, time, opaque)

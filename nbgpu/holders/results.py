@@ -2,28 +2,43 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from nbgpu.holders.blocks import Pin
 from nbgpu.result import Result
+
+
+class Kind(Enum):
+    VARIABLE = auto()  # or a part of one
+    MODULE = auto()  # a global of an imported module
+    LEFTOVER = auto()  # a traceback, one of its locals, or the output cache
+    GARBAGE = auto()  # the dead objects of one class
+    STRAY = auto()  # those that live on although nothing above reaches them
+
+    @property
+    def is_dropped(self) -> bool:
+        return self in (Kind.LEFTOVER, Kind.GARBAGE)
 
 
 @dataclass(frozen=True)
 class Holder:
     name: str
     size: int  # bytes, without those that are counted for another holder
-    type: str | None  # the variable's type; None for a leftover
+    type: str | None  # the variable's type; None for a traceback or the output cache
     devices: tuple[str, ...]  # labels
     allocations: int
     shared: int = 0  # further bytes that it holds, which are counted for `shared_with`
     shared_with: tuple[str, ...] = ()
     in_graph: int = 0  # the part of `size` that it holds only through an autograd graph
-    in_module: bool = False  # it is a global of an imported module
-    roles: tuple[tuple[str, int], ...] = ()  # for a part: its size as weights, gradients and so on
+    kind: Kind = Kind.VARIABLE
+    roles: tuple[tuple[str, int], ...] = ()  # its size as weights, gradients and so on
+    unsized: int = 0  # arrays in its graphs that the library hides, and that `size` leaves out
+    function: str = ""  # of which it is a local
 
     @property
     def leftover(self) -> bool:
-        """Whether this is a traceback or the output cache, which freeing drops."""
-        return self.type is None
+        """Whether this is a traceback, the output cache or garbage, which freeing drops."""
+        return self.kind.is_dropped
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,7 @@ class MemoryHolders(Result):
     failures: tuple[tuple[str, str], ...] = ()  # libraries that could not be searched, and why
     name: str | None = None  # the variable whose parts these are
     weights_reached: int = 0  # bytes that its graphs lead to, and that no part counts
+    locals: tuple[Holder, ...] = ()  # the parts of the last traceback, largest first
 
     def __iter__(self) -> Iterator[Holder]:
         return iter(self.holders)
@@ -59,7 +75,7 @@ class MemoryHolders(Result):
 
     @property
     def leftovers(self) -> int:
-        """Bytes that only tracebacks and the output cache hold."""
+        """Bytes that only tracebacks, the output cache and garbage hold."""
         return sum(holder.size for holder in self.holders if holder.leftover)
 
     @property

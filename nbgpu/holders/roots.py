@@ -20,16 +20,9 @@ REGISTRIES = {
 class Roots:
     variables: Mapping[str, object]
     outputs: Sequence[object] = ()
-    errors: Sequence[BaseException] = ()
+    errors: Sequence[BaseException] = ()  # the latest first
     opaque: Collection[object] = ()  # what a search must not enter
-    modules: bool = False  # whether to search the imported modules too
-
-
-def _is_own(name: str, space: Mapping[str, object]) -> bool:
-    file = space.get("__file__")
-    if type(file) is not str or name.partition(".")[0] == "nbgpu":
-        return False
-    return not file.startswith(_STANDARD) and "-packages" not in file
+    modules: bool = False  # whether to search the imported modules too, and what nothing reaches
 
 
 def _modules() -> dict[str, dict[str, object]]:
@@ -43,24 +36,27 @@ def _modules() -> dict[str, dict[str, object]]:
     }
 
 
-def _globals(module: str, space: Mapping[str, object]) -> dict[str, object]:
-    """Return a module's globals, and the attributes of the classes that it defines."""
-    found = dict(space)
-    for key, value in list(found.items()):
-        if is_a(value, type) and module_name(value) == module:
-            found.update((f"{key}.{k}", v) for k, v in list(class_namespace(value).items()))
-    return found
+def own_modules() -> set[str]:
+    """Return the names of the modules that are not installed, and so are the user's."""
+    files = {name: space.get("__file__") for name, space in _modules().items()}
+    return {"__main__"} | {
+        name
+        for name, file in files.items()
+        if type(file) is str and not file.startswith(_STANDARD) and "-packages" not in file
+        if name.partition(".")[0] != "nbgpu"
+    }
 
 
-def own_globals() -> Iterator[tuple[str, object]]:
-    """Yield the globals of the user's own modules, by their full names."""
-    for module, space in _modules().items():
-        if _is_own(module, space):
-            yield from ((f"{module}.{k}", v) for k, v in _globals(module, space).items())
+def module_globals(*, only_own: bool = False) -> Iterator[tuple[str, dict[str, object]]]:
+    """Yield each module's name and globals, with the attributes of the classes that it defines.
 
-
-def module_globals() -> Iterator[tuple[str, dict[str, object]]]:
-    """Time may run out, so the likeliest come first: known registries, then the user's modules."""
-    spaces = _modules()
-    for name in sorted(spaces, key=lambda n: (n not in REGISTRIES, not _is_own(n, spaces[n]))):
-        yield name, _globals(name, spaces[name])
+    Time may run out, so the likeliest come first: known registries, then the user's own modules.
+    """
+    spaces, own = _modules(), own_modules()
+    names = [name for name in spaces if name in own or name in REGISTRIES or not only_own]
+    for name in sorted(names, key=lambda name: (name not in REGISTRIES, name not in own)):
+        found = dict(spaces[name])
+        for key, value in list(found.items()):
+            if is_a(value, type) and module_name(value) == name:
+                found.update((f"{key}.{k}", v) for k, v in list(class_namespace(value).items()))
+        yield name, found

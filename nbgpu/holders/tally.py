@@ -1,20 +1,25 @@
 """Searches from several named roots, and counts each block for the first that holds it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
-from nbgpu import frameworks
-from nbgpu.frameworks.arrays import Searchable, Storage
+from nbgpu import log
+from nbgpu.frameworks.arrays import (
+    ACTIVATIONS,
+    GRADIENTS,
+    OPTIMIZER_STATE,
+    OTHER,
+    ROLES,
+    WEIGHTS,
+    Storage,
+    Unsized,
+)
 from nbgpu.holders.blocks import Block, Blocks
-from nbgpu.holders.host_arrays import HostArrays
 from nbgpu.holders.objects import type_name
-from nbgpu.holders.results import Holder
-from nbgpu.holders.walk import Arrays, Budget, Walk, Walker
-
-
-def arrays_on(devices: Container[str]) -> Arrays:
-    return Arrays([*frameworks.loaded(Searchable), HostArrays()], devices)
+from nbgpu.holders.results import Holder, Kind
+from nbgpu.holders.walk import Arrays, Budget, Walk, Walker, never_entered
 
 
 @dataclass(eq=False)
@@ -24,7 +29,8 @@ class Search:
     name: str
     type: str | None
     roots: Collection[object]
-    in_module: bool = False
+    kind: Kind = Kind.VARIABLE
+    function: str = ""  # of which it is a local
     direct: Walk = field(init=False)
     graphs: Walk = field(default_factory=Walk)
 
@@ -44,16 +50,22 @@ class Search:
         return self.direct.storages + self.graphs.storages
 
     @property
+    def met(self) -> set[int]:
+        return (self.direct.met | self.graphs.met) - {id(self.direct), id(self.graphs)}
+
+    @property
     def size(self) -> int:
         """Its bytes, with views counted twice."""
         return sum(each.size for each in self.storages)
 
 
-def searches_of(named: Iterable[tuple[str, object]], walker: Walker) -> list[Search]:
+def searches_of(
+    named: Iterable[tuple[str, object]], walker: Walker, kind: Kind = Kind.VARIABLE
+) -> list[Search]:
     held = [(name, value) for name, value in named if walker.can_hold(value)]
     # An array's own name says more than that of a container which holds it too.
     held.sort(key=lambda item: not walker.is_array(item[1]))
-    return [Search(str(name), type_name(value), [value]) for name, value in held]
+    return [Search(str(name), type_name(value), [value], kind) for name, value in held]
 
 
 def run(searches: Sequence[Search], walker: Walker, share: float) -> None:
@@ -64,52 +76,31 @@ def run(searches: Sequence[Search], walker: Walker, share: float) -> None:
     walker.finish([search.graphs for search in searches], share * 0.8)
 
 
-def _lead_to_arrays(searches: Iterable[Search]) -> set[int]:
-    """Return the ids of the walks that found memory, or met one that leads to some."""
-    met_by: defaultdict[int, list[int]] = defaultdict(list)
-    pending = []
-    for search in searches:
-        met_by[id(search.graphs)].append(id(search.direct))
-        for walk in (search.direct, search.graphs):
-            pending += [id(walk)] if walk.storages else []
-            for other in walk.met:
-                met_by[other].append(id(walk))
-    found = set(pending)
-    while pending:
-        fresh = set(met_by[pending.pop()]) - found
-        found |= fresh
-        pending += fresh
+def _lead_to_arrays(searches: Sequence[Search]) -> set[int]:
+    """Return the ids of the walks of those that found memory, or met one that leads to some."""
+    found: set[int] = set()
+    fresh = [search for search in searches if search.storages]
+    while fresh:
+        found.update(id(walk) for search in fresh for walk in (search.direct, search.graphs))
+        fresh = [s for s in searches if id(s.direct) not in found and s.met & found]
     return found
 
 
-class _Skipped:
-    """The ids that need no second visit: the opaque, and all that leads to no array."""
-
-    def __init__(self, opaque: Container[int], owners: Mapping[int, Walk], useful: set[int]):
-        self._opaque, self._owners, self._useful = opaque, owners, useful
-
-    def __contains__(self, key: object) -> bool:
-        owner = self._owners.get(key)  # type: ignore[call-overload]
-        return key in self._opaque or (owner is not None and id(owner) not in self._useful)
-
-
-def walk_shared(
-    searches: Sequence[Search], first: Walker, arrays: Arrays, budget: Budget, opaque: set[int]
-) -> bool:
+def walk_shared(searches: Sequence[Search], first: Walker) -> bool:
     """Walk again from the roots that ran into another's objects. Return whether time sufficed.
 
     The sizes are known by now. This only adds what each holder shares, and costs far more.
     """
-    useful = _lead_to_arrays(searches)
-    skipped, deadline, complete = _Skipped(opaque, first.owners, useful), budget.deadline(0.6), True
-    for search in searches:
-        met = (search.direct.met | search.graphs.met) - {id(search.direct), id(search.graphs)}
-        if not met & useful:
-            continue
+    useful, budget = _lead_to_arrays(searches), first.budget
+    sharing = [search for search in searches if search.met & useful]
+    barren = (key for key, walk in first.owners.items() if id(walk) not in useful)
+    skipped = first.skipped.union(barren if sharing else ())
+    deadline, complete = budget.deadline(0.6), True
+    for search in sharing:
         if budget.now() >= deadline:
             return False
         again = Search(search.name, search.type, search.roots)
-        run([again], Walker(arrays, budget, skipped), 0.6)
+        run([again], Walker(first.arrays, budget, skipped), 0.6)
         search.direct.storages += again.direct.storages
         search.graphs.storages += again.graphs.storages
         complete &= again.complete or not search.complete
@@ -124,9 +115,11 @@ class Tally:
     """
 
     def __init__(self, arrays: Arrays, *groups: Sequence[Search]) -> None:
-        self.blocks = Blocks(arrays.storages)
+        self.blocks, self._arrays = Blocks(arrays.storages), arrays
+        self.roles: dict[Block, str] = {}
+        self.noted = [each for group in groups for s in group for each in s.direct.noted]
         self.owners: dict[Block, Search] = {}
-        self._held: dict[Walk, set[Block]] = {}
+        self._held: defaultdict[Walk, set[Block]] = defaultdict(set)
         self.own: defaultdict[Walk, set[Block]] = defaultdict(set)
         for group in groups:
             walks = [(s, s.direct) for s in group] + [(s, s.graphs) for s in group]
@@ -140,24 +133,54 @@ class Tally:
         for each in (*self._held.values(), *self.own.values()):
             each -= blocks
 
-    def holder(self, search: Search, labels: Mapping[str, str]) -> Holder:
-        direct = self._held.get(search.direct, set())
-        held = direct | self._held.get(search.graphs, set())
-        own = self.own[search.direct] | self.own[search.graphs]
+    def find_roles(self, budget: float, owners: Iterable[object] = ()) -> None:
+        """Ask the libraries about the arrays and optimizers that were seen, and about `owners`."""
+        arrays = self._arrays
+        asked = [*arrays.seen, *product((*owners, *self.noted), arrays.adapters)]
+        # A weight leads to its gradient, so gradients come first.
+        members = {role: list[object]() for role in (GRADIENTS, WEIGHTS, OPTIMIZER_STATE)}
+        for value, adapter in asked:
+            with log.suppressed("reading an array's role"):
+                for role, member in adapter.roles(value):
+                    members[role].append(member)
+        walker = Walker(arrays, Budget(budget), never_entered(()))
+        for role, held in members.items():
+            # A quantised weight, say, keeps its memory in further arrays.
+            storages = walker.advance(Walk(held)).storages
+            self.roles = dict.fromkeys(self.blocks.of(storages), role) | self.roles
+
+    def holder(
+        self, search: Search, labels: Mapping[str, str], parts: Sequence[Search] = ()
+    ) -> Holder:
+        def union(blocks: Mapping[Walk, set[Block]]) -> tuple[set[Block], set[Block]]:
+            direct, graphs = zip(
+                *((blocks[s.direct], blocks[s.graphs]) for s in searches), strict=True
+            )
+            return set().union(*direct), set().union(*graphs)
+
+        searches = [search, *parts]
+        (direct, graphs), (own_direct, own_graphs) = union(self._held), union(self.own)
         shared: Counter[Search] = Counter()
-        for block in held - own:
+        for block in (direct | graphs) - own_direct - own_graphs:
             shared[self.owners[block]] += self.blocks.sizes[block]
-        devices = {self.blocks.firsts[block].device for block in held}
+        sizes: Counter[str] = Counter()
+        for blocks, default in ((own_direct, OTHER), (own_graphs, ACTIVATIONS)):
+            for block in blocks:
+                sizes[self.roles.get(block, default)] += self.blocks.sizes[block]
+        devices = {self.blocks.firsts[block].device for block in direct | graphs}
         return Holder(
             search.name,
-            self.blocks.size(own),
+            sizes.total(),
             search.type,
             devices=tuple(sorted(labels[device] for device in devices)),
             allocations=len(direct),
             shared=shared.total(),
             shared_with=tuple(other.name for other, _ in shared.most_common()),
-            in_graph=self.blocks.size(self.own[search.graphs]),
-            in_module=search.in_module,
+            in_graph=self.blocks.size(own_graphs),
+            kind=search.kind,
+            roles=tuple((role, sizes[role]) for role in ROLES if sizes[role]),
+            unsized=sum(type(each) is Unsized for s in searches for each in s.graphs.noted),
+            function=search.function,
         )
 
 

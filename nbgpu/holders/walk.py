@@ -15,7 +15,8 @@ from time import thread_time
 from typing import Any
 
 from nbgpu import frameworks, log
-from nbgpu.frameworks.arrays import Searchable, Storage
+from nbgpu.frameworks.arrays import Searchable, Storage, Unsized
+from nbgpu.frameworks.host_arrays import HostArrays
 from nbgpu.holders.objects import is_subtype, module_name, module_namespace
 
 _FIRST_BATCH, _BATCH = 50, 1000  # objects between two looks at the clock
@@ -93,7 +94,7 @@ class Walk:
         self.pending = deque([_batches(roots)])
         self.storages: list[Storage] = []
         self.nodes: dict[Searchable, list[object]] = {}  # of autograd graphs
-        self.noted: list[Any] = []
+        self.noted: list[object] = []  # optimizers and the like, and what is `Unsized`
         # The walks that got to some object first. By id: a cycle would keep the user's data alive.
         self.met: set[int] = set()
         self.visited = 0
@@ -113,13 +114,15 @@ class Walk:
 class Arrays:
     """The libraries' arrays on some devices. Each is sized once, for all walkers."""
 
-    def __init__(self, adapters: Iterable[Searchable], devices: Container[str]) -> None:
-        self.adapters, self._devices = list(adapters), devices
+    def __init__(self, devices: Container[str]) -> None:
+        self.adapters, self._devices = [*frameworks.loaded(Searchable), HostArrays()], devices
         self.failures: dict[str, str] = {}
         kinds = frameworks.ask(self.adapters, lambda each: each.array_types(), self.failures)
         self._types = [(kind, adapter) for adapter in kinds for kind in kinds[adapter]]
+        self.types = [kind for kind, _ in self._types]
+        owners = frameworks.ask(self.adapters, lambda each: each.role_types()).values()
+        self.noted_types = [Unsized, *chain(*owners)]
         self._sized: dict[int, list[Storage]] = {}
-        self._bare: set[int] = set()  # those that keep nothing else alive
         self.seen: list[tuple[Any, Searchable]] = []  # also keeps their ids from being reused
         self.storages: dict[Searchable, list[Storage]] = {adapter: [] for adapter in kinds}
 
@@ -132,8 +135,6 @@ class Arrays:
         if key not in self._sized:
             self._size(array, adapter)
         walk.storages += self._sized[key]
-        if key in self._bare:
-            return ()
         try:
             node, attached = adapter.graph(array), adapter.attachments(array)
         except Exception:
@@ -141,8 +142,6 @@ class Arrays:
             node, attached = None, ()
         if node is not None:
             walk.nodes.setdefault(adapter, []).append(node)
-        elif not attached:
-            self._bare.add(key)
         return attached
 
     def _size(self, array: object, adapter: Searchable) -> None:
@@ -168,21 +167,11 @@ def never_entered(opaque: Iterable[object]) -> set[int]:
 class Walker:
     """Advances walks. An object belongs to the first walk that reaches it.
 
-    `skipped` has the ids of objects to leave alone. Instances of `noted` are listed on the walk,
-    and entered too unless `stop_at_noted`. Of the classes, only the notebook's are entered.
+    `skipped` has the ids of objects to leave alone. Of classes, only the notebook's are entered.
     """
 
-    def __init__(
-        self,
-        arrays: Arrays,
-        budget: Budget,
-        skipped: Container[int],
-        noted: Sequence[type] = (),
-        *,
-        stop_at_noted: bool = False,
-    ) -> None:
-        self._arrays, self._budget, self._skipped = arrays, budget, skipped
-        self._noted, self._stop_at_noted = noted, stop_at_noted
+    def __init__(self, arrays: Arrays, budget: Budget, skipped: set[int]) -> None:
+        self.arrays, self.budget, self.skipped = arrays, budget, skipped
         self._kinds: dict[int, _Kind | Searchable] = dict.fromkeys(map(id, _LEAVES), _Kind.LEAF)
         self._kinds |= dict.fromkeys(map(id, _COLLECTIONS), _Kind.COLLECTION)
         self._kinds[id(dict)] = _Kind.DICT
@@ -191,13 +180,13 @@ class Walker:
     def kind_of(self, value: object) -> _Kind | Searchable:
         kind = type(value)
         if id(kind) not in self._kinds:
-            self._kinds[id(kind)] = self._arrays.adapter_for(kind) or self._classify(kind)
+            self._kinds[id(kind)] = self.arrays.adapter_for(kind) or self._classify(kind)
         return self._kinds[id(kind)]
 
     def _classify(self, kind: type) -> _Kind:
         if is_subtype(types.ModuleType, kind):
             return _Kind.LEAF
-        if any(is_subtype(base, kind) for base in self._noted):
+        if any(is_subtype(base, kind) for base in self.arrays.noted_types):
             return _Kind.NOTED
         return _Kind.CLASS if is_subtype(type, kind) else _Kind.OTHER
 
@@ -207,9 +196,12 @@ class Walker:
     def is_array(self, value: object) -> bool:
         return type(self.kind_of(value)) is not _Kind
 
+    def is_noted(self, value: object) -> bool:
+        return self.kind_of(value) is _Kind.NOTED
+
     def advance(self, walk: Walk, share: float = 1) -> Walk:
         """Go on with a walk, for at most this share of the time that remains."""
-        budget, pending = self._budget, walk.pending
+        budget, pending = self.budget, walk.pending
         deadline = budget.deadline(share)
         while pending:
             full = len(self.owners) > budget.most_remembered
@@ -230,18 +222,18 @@ class Walker:
 
     def finish(self, walks: Sequence[Walk], share: float = 1) -> None:
         """Give each walk a first turn in order, then divide the time among the unfinished."""
-        deadline = self._budget.deadline(share)
+        deadline = self.budget.deadline(share)
         for walk in walks:
             self.advance(walk, share / 3)
         unfinished = [walk for walk in walks if walk.pending]
         for index, walk in enumerate(unfinished):
-            now, end = self._budget.now(), self._budget.deadline()
+            now, end = self.budget.now(), self.budget.deadline()
             if now < deadline < float("inf"):
                 self.advance(walk, (deadline - now) / (end - now) / (len(unfinished) - index))
 
     def _visit(self, batch: list[Any], walk: Walk) -> None:
         """This is the hot path. It avoids calls, and leaves what it can to C."""
-        owners, skipped, kinds = self.owners, self._skipped, self._kinds
+        owners, skipped, kinds = self.owners, self.skipped, self._kinds
         met = set(map(owners.get, map(id, batch)))
         walk.met.update(map(id, met))
         if None not in met:
@@ -268,7 +260,7 @@ class Walker:
                 others += [value] if module_name(value) == "__main__" else []
             elif kind is _Kind.NOTED:
                 walk.noted.append(value)
-                others += [] if self._stop_at_noted else [value]
+                others.append(value)
             else:
                 owners[id(value)] = walk
                 arrays.append((value, kind))
@@ -281,6 +273,6 @@ class Walker:
 
     def _open(self, arrays: list[tuple[object, Any]], walk: Walk) -> list[Iterable[object]]:
         began = thread_time()
-        attached = [held for each in arrays if (held := self._arrays.open(*each, walk))]
-        self._budget.reserve(_ADDING_UP * (thread_time() - began))
+        attached = [held for each in arrays if (held := self.arrays.open(*each, walk))]
+        self.budget.reserve(_ADDING_UP * (thread_time() - began))
         return attached

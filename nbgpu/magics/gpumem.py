@@ -9,8 +9,10 @@ from traitlets import Bool, Float
 
 from nbgpu import log
 from nbgpu.errors import UsageError
+from nbgpu.frameworks.heap import collector_paused
 from nbgpu.magics.base import Magic
 from nbgpu.magics.front_end import has_front_end
+from nbgpu.magics.hint import install_hint
 from nbgpu.magics.parser import Parser, checked
 from nbgpu.magics.words import split
 from nbgpu.units import did_you_mean, parse_duration, parse_size, parse_steps
@@ -140,7 +142,7 @@ class GpuMemMagic(Magic):
         super().attach()
         self._watching: Watch | None = None
         self._tracking: CellTracking | None = None
-        self.on("post_run_cell", self._after_cell)
+        install_hint(self, lambda: self.hint)
         self.undo.callback(self._close)
 
     def _watch(self) -> "Watch":
@@ -162,22 +164,6 @@ class GpuMemMagic(Magic):
         if before[-1:] == ["vars"] and not event.symbol.startswith("-"):
             return [name for name in self.shell.user_ns if name not in self.shell.user_ns_hidden]
         return super()._complete(_shell, event)
-
-    def _after_cell(self, result: Any) -> None:
-        error = getattr(result, "error_in_exec", None)
-        if error is None or not self.hint:
-            return
-        with log.suppressed("the hint"):  # it must not add an error to the user's own
-            from nbgpu.frameworks.out_of_memory import ran_out
-
-            if where := ran_out(error):
-                from IPython.display import display
-
-                from nbgpu.holders.shortage import shortage
-                from nbgpu.shell import roots_of
-
-                roots = roots_of(self.shell.user_ns, self.shell)
-                display(shortage(roots, on_host=where == "host"))
 
     @line_cell_magic
     def gpumem(self, line: str, cell: str | None = None) -> Any:
@@ -215,6 +201,7 @@ class GpuMemMagic(Magic):
             self._watch().show_panel()
         return None
 
+    @collector_paused()  # or the imports would collect the garbage that `vars` is to find
     def _answer(
         self, command: str, name: str | None = None, *, options: argparse.Namespace
     ) -> object:

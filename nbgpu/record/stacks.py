@@ -6,7 +6,7 @@ The user's code is whatever has source outside the standard library and the inst
 import os
 import sys
 import sysconfig
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from threading import RLock
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -150,6 +150,10 @@ class Reader:
             for each in frames(frame, base)
         ]
         del frame
+        return self.place_of(stack)
+
+    def place_of(self, stack: Iterable[tuple[CodeType, object, int, Batch | None]]) -> Place:
+        """Each call, from the outermost, is its code, its module's name, its line and its batch."""
         place, library = Place(), None
         for code, module, number, batch in stack:
             _, package, own, mark = self.codes.get(id(code)) or self.code(code, module)

@@ -1,54 +1,137 @@
 """Who holds the memory, what freeing gave back, and the hint after running out."""
 
-import html
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from nbgpu.frameworks.arrays import OTHER, ROLES
 from nbgpu.frameworks.base import CPU
 from nbgpu.holders import FreedMemory, Holder, MemoryHolders
+from nbgpu.holders.leftovers import EARLIER, LAST
+from nbgpu.holders.results import Kind
 from nbgpu.holders.roots import REGISTRIES
 from nbgpu.holders.shortage import Shortage
 from nbgpu.monitor.usage import DeviceMemory
-from nbgpu.report import markup
-from nbgpu.report.markup import Html, plain, plural
+from nbgpu.record.source import Line
+from nbgpu.report.blocks import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    SKY,
+    Badge,
+    Bar,
+    Blocks,
+    Cell,
+    Code,
+    Paragraph,
+    Strong,
+    Table,
+)
 from nbgpu.report.memory import title
-from nbgpu.result import as_html, as_text
-from nbgpu.units import GIB, MIB, format_size
+from nbgpu.result import layout
+from nbgpu.units import GIB, MIB, format_size, plain, plural, quoted
 
 _ROWS = 20
 _NOTICEABLE = 64 * MIB
-_NAME_WIDTH = 48
-_HEADER = ("Held by", "Size", "Where", "What")
-_PAINTS = dict(
-    zip(ROLES, (markup.BLUE, markup.SKY, markup.GREEN, markup.ORANGE, markup.GREY), strict=True)
-)
+_NAME_WIDTH, _SOURCE_WIDTH = 48, 64
+_COLOURS = dict(zip(ROLES, (BLUE, SKY, GREEN, ORANGE, GREY), strict=True))
+_TEMPORARY = "temporaries"
+_WHAT = {
+    Kind.LEFTOVER: "no variable holds it",
+    Kind.GARBAGE: "garbage",
+    Kind.STRAY: "no variable reaches them",
+}
+# Locals in which a library piles results up, by function and name, and how to stop it.
+_PILES = {
+    ("evaluation_loop", "all_preds"): "The Trainer keeps every batch's predictions on the GPU: "
+    "set `eval_accumulation_steps`, or shrink them with `preprocess_logits_for_metrics`."
+}
 
 
 def _some(names: Sequence[str], most: int = 3) -> str:
-    shown = ", ".join(plain(name, _NAME_WIDTH) for name in names[:most])
+    shown = ", ".join(plain(name, _SOURCE_WIDTH) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
+def _size(holder: Holder) -> str:
+    return f"{'at least ' * bool(holder.unsized)}{format_size(holder.size)}"
+
+
+def _by_role(holders: Iterable[Holder]) -> Counter[str]:
+    return sum((Counter(dict(holder.roles)) for holder in holders), Counter[str]())
+
+
+def _split(sizes: Counter[str]) -> list[tuple[str, str]]:
+    """Return each role that matters with its words, or nothing if no role is known."""
+    large = {role: size for role, size in sizes.most_common() if size > sizes.total() // 1000}
+    known = large.keys() - {OTHER, _TEMPORARY}
+    return [(role, f"{role} {format_size(size)}") for role, size in large.items() if known]
+
+
 def _what(holder: Holder) -> str:
-    parts = [plain(holder.type or "no variable holds it", _NAME_WIDTH)]
-    if holder.in_module and holder.type != "module":
+    parts = [_WHAT.get(holder.kind) or plain(holder.type, _NAME_WIDTH)]
+    if holder.kind is Kind.MODULE and holder.type != "module":
         parts[0] += " in a module"
     if holder.allocations > 1:
         parts.append(plural(holder.allocations, "array"))
-    if holder.in_graph and not holder.roles:
-        parts.append(f"{format_size(holder.in_graph)} in an autograd graph")
-    if holder.shared and not holder.leftover and not holder.in_module:
+    what = ", ".join(parts)
+    if roles := _split(_by_role([holder])):
+        what += f": {', '.join(words if roles[1:] else role for role, words in roles)}"
+    if holder.shared and holder.kind is Kind.VARIABLE:
         shares = "shares another" if holder.size else "shares"
-        parts.append(f"{shares} {format_size(holder.shared)} with {_some(holder.shared_with)}")
-    return ", ".join(parts)
+        what += f"; {shares} {format_size(holder.shared)} with {_some(holder.shared_with)}"
+    return what
 
 
-def _row(holder: Holder) -> tuple[str, str, str, str]:
-    where = ", ".join(map(title, holder.devices))
-    return plain(holder.name, _NAME_WIDTH), format_size(holder.size), where, _what(holder)
+def _where(holders: Iterable[Holder]) -> str:
+    return ", ".join(map(title, sorted({label for each in holders for label in each.devices})))
 
 
-def _promise(found: MemoryHolders) -> Iterable[str]:
+def _name(holder: Holder) -> str:
+    if holder.function:
+        return f"{quoted(holder.name, _NAME_WIDTH)} in {plain(holder.function, _NAME_WIDTH)}()"
+    return (plain if holder.kind in _WHAT else quoted)(holder.name, _NAME_WIDTH)
+
+
+def _largest(holders: Sequence[Holder]) -> str:
+    """Name the first few, unless they are nothing beside the first."""
+
+    def sized(holder: Holder) -> str:
+        mostly_graph = bool(holder.function) and holder.in_graph > holder.size / 2
+        return f"{_name(holder)} {_size(holder)}{' with its graph' * mostly_graph}"
+
+    return ", ".join(sized(each) for each in holders[:3] if each.size > holders[0].size // 1000)
+
+
+def _pile(found: MemoryHolders) -> str:
+    return next((_PILES.get((h.function.rpartition(".")[2], h.name), "") for h in found.locals), "")
+
+
+def _causes(found: MemoryHolders) -> Iterator[str]:
+    """Explain the holders that no `del` reaches."""
+    if found.locals:
+        yield f"The traceback's largest locals: {_largest(found.locals)}. {_pile(found)}".strip()
+    if dead := [holder for holder in found if holder.kind is Kind.GARBAGE]:
+        size, kind = sum(holder.size for holder in dead), quoted(dead[0].type, _NAME_WIDTH)
+        yield (
+            f"Garbage held {format_size(size)}: dead {kind} objects in reference cycles, which "
+            "Python collects only now and then. They are collected now. Break the cycle or call "
+            "`gc.collect()` in the loop, or they will pile up again."
+        )
+    if stray := next((holder for holder in found if holder.kind is Kind.STRAY), None):
+        kind = plain(stray.type, _NAME_WIDTH)
+        listing = f"[o for o in gc.get_objects() if type(o).__name__ == {kind!r}]"
+        yield (
+            f"Something other than a variable keeps those {quoted(kind)} objects: a library, a "
+            "running function, or a hook on an autograd graph that refers back to them. Remove "
+            f"such a hook by its handle, or give it a weak reference. {quoted(listing)} lists them."
+        )
+    for module, advice in REGISTRIES.items():
+        if any(each.kind is Kind.MODULE and each.name.startswith(module) for each in found):
+            yield advice
+
+
+def _promise(found: MemoryHolders) -> Iterator[str]:
     """Say what freeing would give back, and what keeps the rest."""
     if found.freeable >= MIB:
         amount = f"{'about' if found.certain else 'at most'} {format_size(found.freeable)}"
@@ -59,116 +142,81 @@ def _promise(found: MemoryHolders) -> Iterable[str]:
     for pin in found.pins[:2]:
         # Every pool has some slack, so only a large part of the whole is worth a line.
         if pin.stuck >= max(_NOTICEABLE, found.total // 10):
-            who = f"`{plain(pin.name, _NAME_WIDTH)}`" if pin.name else "Untraced memory"
+            who = quoted(pin.name, _NAME_WIDTH) if pin.name else "Untraced memory"
             yield (
-                f"{who} pins {format_size(pin.stuck)} of a pool: it uses {format_size(pin.size)} "
-                "of a larger block, which can only go back whole."
+                f"{who} pins {format_size(pin.stuck)} of a pool's free space: its "
+                f"{format_size(pin.size)} is cut from blocks of {format_size(pin.size + pin.stuck)}"
+                " in all, which can only go back whole."
             )
 
 
-def _remarks(found: MemoryHolders) -> Iterable[str]:
+def _remarks(found: MemoryHolders) -> Iterator[str]:
     name = found.name and plain(found.name, _NAME_WIDTH)
     if not found.holders and not found.unfinished and not found.failures:
-        yield (
-            f"`{name}` was not seen to hold device memory."
-            if name
-            else "No variable was seen to hold device memory."
-        )
-    if rest := found.holders[_ROWS:]:
-        size = format_size(sum(holder.size for holder in rest))
-        noun = "smaller part" if name else "smaller holder"
-        yield f"{plural(len(rest), noun)} not shown: {size}."
+        subject = f"{quoted(name)} was not" if name else "No variable was"
+        yield f"{subject} seen to hold device memory."
+    if name and (aliases := [part.name for part in found if not part.size]):
+        yield f"The same memory is also reached through {_some(aliases, 4)}."
     if found.weights_reached:
         yield (
             f"Not counted: {format_size(found.weights_reached)} of a model's weights and "
             "gradients, which its autograd graph also keeps alive."
         )
-    longer = f"`%gpumem vars {name + ' ' if name else ''}--budget 1m` looks for longer."
+    if any(holder.unsized for holder in found):
+        yield (
+            "Not counted: tensors that a graph saved through hooks, as a checkpoint's does, or "
+            "that have changed in place. PyTorch shows their size from version 2.10."
+        )
+    longer = quoted(f"%gpumem vars {f'{name} ' if name else ''}--budget 1m") + " looks for longer."
     if found.unfinished:
         yield f"Stopped early in {_some(found.unfinished)}, so there may be more. {longer}"
     elif not found.sharing_complete:
         yield f"Others may share this memory, and keep it alive after a `del`. {longer}"
     for library, why in found.failures:
         yield f"The arrays of {library} could not be searched: {plain(why, 200)}"
-    for module, advice in REGISTRIES.items():
-        if any(holder.in_module and holder.name.startswith(module) for holder in found):
-            yield advice
+    yield from _causes(found)
     if found.elsewhere >= MIB:
         yield (
-            f"{format_size(found.elsewhere)} more is in use where nothing was seen to reach it: "
-            "in a library's workspace or uncollected garbage, say."
+            f"{format_size(found.elsewhere)} more is in use where no Python object was seen to "
+            "reach it, as in a library's workspace."
         )
     yield from _promise(found)
 
 
-def _part_rows(found: MemoryHolders) -> list[list[str]]:
-    """Return a header and a row for each part, with a column for each role, and their sum."""
-    totals = {role: sum(dict(part.roles).get(role, 0) for part in found) for role in ROLES}
-    least = {OTHER: found.total // 1000}  # a few scalars are not worth a column
-    roles = [role for role in ROLES if totals[role] > least.get(role, 0)]
-    roles = [] if roles == [OTHER] else roles
-    several = len({device for part in found for device in part.devices}) > 1
-
-    def row(name: str, size: int, by_role: dict[str, int], what: str) -> list[str]:
-        cells = [format_size(by_role[role]) if role in by_role else "" for role in roles]
-        return [plain(name, _NAME_WIDTH), format_size(size), *cells, what]
-
-    def where(parts: Iterable[Holder]) -> str:
-        return ", ".join(map(title, sorted({device for part in parts for device in part.devices})))
-
-    rows = [["Part", "Size", *(role.capitalize() for role in roles), "What"]]
-    for part in found.holders[:_ROWS]:
-        what = _what(part) + (f", on {where([part])}" if several else "")
-        rows.append(row(part.name, part.size, dict(part.roles), what))
-    return [*rows, row("total", found.total, totals, f"on {where(found)}")]
+def _headline(found: MemoryHolders) -> Paragraph:
+    size = f"{'at least ' * any(each.unsized for each in found)}{format_size(found.total)}"
+    if found.name:
+        start = f"{quoted(found.name, _NAME_WIDTH)} holds {size} on {_where(found)}."
+    else:
+        share = "all" if found[0].size == found.total else f"{100 * found[0].size // found.total}%"
+        start = f"Found {size} on {_where(found)}, {share} of it held by {_name(found[0])}."
+    roles = _split(_by_role(found))
+    badges = (Badge(w + ("." if r == roles[-1][0] else ","), _COLOURS[r]) for r, w in roles)
+    return Paragraph(Strong(start), "By role:" * bool(roles), *badges)
 
 
-@as_text.register
-def _holders_text(found: MemoryHolders) -> str:
-    rows = _part_rows(found) if found.name else [_HEADER, *map(_row, found.holders[:_ROWS])]
-    right = range(1, len(rows[0]) - 1) if found.name else [1]
-    table = [markup.text_table(rows, right=right)] if found.holders else []
-    return "\n".join([*table, *_remarks(found)])
+def _table(found: MemoryHolders) -> Table:
+    holders = [each for each in found if each.size or not found.name]
+    rows: list[list[Cell]] = []
+    for holder in holders:
+        name = holder.name if holder.kind in _WHAT else Code(holder.name)
+        bar = Bar([(size / found[0].size, _COLOURS[role]) for role, size in holder.roles])
+        where = "" if _where([holder]) == _where(found) else f", on {_where([holder])}"
+        rows.append([name, _size(holder), bar, _what(holder) + where])
+    rest = holders[_ROWS:]
+    more = f"{len(rest):,} smaller: {format_size(sum(each.size for each in rest))}"
+    header = "Part" if found.name else "Held by", "Size", "", "What"
+    return Table(header, rows, right=[1], shown=_ROWS, more=more)
 
 
-def _parts_table(found: MemoryHolders, largest: int) -> Html:
-    """With a column for each role, there is room for the rest only in a tooltip."""
-    header, *rows, total = _part_rows(found)
-    badges = (markup.badge(role, _PAINTS[role.lower()]) for role in header[2:-1])
-    legend = [Html(f'<span style="white-space:normal">{badge}</span>') for badge in badges]
-    cells: list[list[object]] = [[*header[:2], "", *legend, header[-1]]]
-    for part, (name, size, *roles, what) in zip(found, rows, strict=False):
-        bar = markup.bar(((each / largest, _PAINTS[role]) for role, each in part.roles), "60px")
-        code = Html(f"<code>{markup.escape(name)}</code>")
-        if legend:
-            kind = markup.escape(plain(part.type, _NAME_WIDTH))
-            what = Html(f'<span title="{html.escape(what)}">{kind}</span>')
-        cells.append([code, size, bar, *roles, markup.muted(what)])
-    bold = [Html(f"<b>{markup.escape(cell)}</b>") for cell in total[:-1]]
-    cells.append([*bold[:2], "", *bold[2:], markup.muted(total[-1])])
-    return markup.html_table(cells, right=[1, *range(3, len(header))])
+@layout.register
+def _(found: MemoryHolders) -> Blocks:
+    if found.holders:
+        yield from (_headline(found), _table(found))
+    yield from map(Paragraph, _remarks(found))
 
 
-def _holders_table(found: MemoryHolders, largest: int) -> Html:
-    rows: list[list[object]] = [[*_HEADER[:2], "", *_HEADER[2:]]]
-    for holder in found.holders[:_ROWS]:
-        name, size, where, what = _row(holder)
-        tag, paint = ("i", markup.ORANGE) if holder.leftover else ("code", markup.BLUE)
-        bar = markup.bar([(holder.size / largest, paint)])
-        label = Html(f"<{tag}>{markup.escape(name)}</{tag}>")
-        rows.append([label, size, bar, where, markup.muted(what)])
-    return markup.html_table(rows, right=[1])
-
-
-@as_html.register
-def holders_html(found: MemoryHolders) -> str:
-    largest = max((holder.size for holder in found), default=0) or 1
-    draw = _parts_table if found.name else _holders_table
-    table = draw(found, largest) if found.holders else ""
-    return markup.block(table, *map(markup.prose, _remarks(found)))
-
-
-def _freed_lines(freed: FreedMemory) -> Iterable[str]:
+def _freed_lines(freed: FreedMemory) -> Iterator[str]:
     if not freed.measured:
         room = [f"{title(d.label)} has {format_size(d.free)} free." for d in freed.usage if d.free]
         yield " ".join(["Memory was too short to measure what came back.", *room])
@@ -178,6 +226,9 @@ def _freed_lines(freed: FreedMemory) -> Iterable[str]:
         yield " ".join([f"Returned {format_size(freed.returned)}.", *room])
     elif freed.reusable:
         yield f"Freed {format_size(freed.reusable)}, which its library keeps for new arrays."
+    elif freed.holders:
+        yield f"Nothing came back. Largest holders: {_largest(freed.holders.holders)}."
+        yield from _causes(freed.holders)
     else:
         yield "Nothing came back. `%gpumem vars` shows the variables that you could `del`."
     if freed.cached >= MIB:
@@ -188,6 +239,50 @@ def _freed_lines(freed: FreedMemory) -> Iterable[str]:
         yield f"Dropped {plural(freed.outputs_dropped, 'cached output')} (`Out`, `_`)."
     if freed.traceback_dropped:
         yield "Dropped the last traceback, so `%debug` is gone for that error."
+
+
+@layout.register
+def _(freed: FreedMemory) -> Blocks:
+    return map(Paragraph, _freed_lines(freed))
+
+
+def _at(line: Line) -> str:
+    function = f" in {plain(line.function, _NAME_WIDTH)}()" if line.function else ""
+    source = f", {quoted(line.source, _SOURCE_WIDTH)}" if line.source else ""
+    return f"{line.where}{function}{source}"
+
+
+def _request(shortage: Shortage) -> str:
+    """Say what failed and where: in a library's line if there is one, under the user's."""
+    lines = filter(None, (shortage.place.library, *shortage.place.lines[-1:]))
+    size = f" for {format_size(shortage.requested)}" if shortage.requested else ""
+    where = ", under ".join(map(_at, lines))
+    return f"A request{size} failed{f' at {where}' if where else ''}." if size or where else ""
+
+
+def _obstacles(shortage: Shortage) -> Iterator[str]:
+    """Explain a failure with memory to spare."""
+    if shortage.limit:
+        yield (
+            f"The binding's `--limit` caps each library's pool at {format_size(shortage.limit)}, "
+            "whatever the GPU has free. Run your `%gpu` line again with a higher one, or none."
+        )
+    elif cap := shortage.pool.cap:
+        yield f"The library caps its pool at {format_size(cap)}, whatever the GPU has free."
+    if shortage.requested and (cached := shortage.pool.cached or 0) > shortage.requested:
+        yield f"The pool is fragmented: its free {format_size(cached)} had no piece large enough."
+
+
+def _in_use(shortage: Shortage) -> str:
+    """Split what was in use at the failure, if more is known of it than its sum."""
+    found, now = shortage.holders, sum(device.in_use or 0 for device in shortage.devices)
+    sizes = _by_role(found)
+    in_locals = _by_role(each for each in found if each.name == LAST)[OTHER]
+    sizes[OTHER] += found.elsewhere - in_locals
+    # What no local held, such as an operator's scratch space, went with the error.
+    sizes[_TEMPORARY] = in_locals + max(0, (shortage.pool.in_use or 0) - now)
+    roles = ", ".join(words for _, words in _split(sizes))
+    return roles and f"In use: {roles}."
 
 
 def _occupancy(device: DeviceMemory) -> str:
@@ -204,18 +299,8 @@ def _occupancy(device: DeviceMemory) -> str:
     )
 
 
-def _shortage_lines(shortage: Shortage) -> Iterable[str]:
-    if shortage.limit:
-        yield (
-            f"The binding's `--limit` caps each library's pool at {format_size(shortage.limit)}, "
-            "whatever the GPU has free. Run your `%gpu` line again with a higher one, or none."
-        )
-    yield from map(_occupancy, shortage.devices)
+def _remedies(shortage: Shortage) -> Iterator[str]:
     found = shortage.holders
-    if top := [holder for holder in found if holder.size][:3]:
-        names = [h.name if h.leftover else f"`{plain(h.name, _NAME_WIDTH)}`" for h in top]
-        sizes = [f"{name} {format_size(h.size)}" for name, h in zip(names, top, strict=True)]
-        yield f"Largest holders: {', '.join(sizes)}. `%gpumem vars` lists them all."
     if found.freeable < MIB and found.leftovers < MIB:
         if any(device.uuid == CPU for device in shortage.devices):
             yield "Only arrays are counted. `%gpumem free` drops all that the traceback holds."
@@ -224,24 +309,22 @@ def _shortage_lines(shortage: Shortage) -> Iterable[str]:
         else:
             yield "`%gpumem free` would return nothing."
     yield from _promise(found)
+    # No smaller size helps against what has piled up.
+    piled = (h.name == EARLIER or h.kind in (Kind.GARBAGE, Kind.STRAY) for h in found.holders[:1])
+    if not any(piled) and not _pile(found):
+        yield "`%%gpumem --fit NAME` finds the largest batch size, or other variable, that fits."
 
 
-@as_text.register
-def _freed_text(freed: FreedMemory) -> str:
-    return "\n".join(_freed_lines(freed))
-
-
-@as_html.register
-def _freed_html(freed: FreedMemory) -> str:
-    return markup.block(*map(markup.prose, _freed_lines(freed)))
-
-
-@as_text.register
-def _shortage_text(shortage: Shortage) -> str:
-    return "\n".join(_shortage_lines(shortage))
-
-
-@as_html.register
-def _shortage_html(shortage: Shortage) -> str:
-    lines = markup.block(*map(markup.prose, _shortage_lines(shortage)))
-    return f'<div style="border-left:3px solid {markup.ORANGE};padding:2px 10px">{lines}</div>'
+@layout.register
+def _(shortage: Shortage) -> Blocks:
+    found = shortage.holders
+    largest = f"Largest holders: {_largest(found.holders)}." if found.total else ""
+    lines = [
+        *([line] for line in _obstacles(shortage)),
+        map(_occupancy, shortage.devices),
+        [_in_use(shortage), largest],
+        *([line] for line in _causes(found)),
+        [_request(shortage)],
+        _remedies(shortage),
+    ]
+    return (Paragraph(*line, stripe=ORANGE) for line in lines)

@@ -1,6 +1,5 @@
 """`%gpumem free`, and the hint that points to it."""
 
-import re
 import sys
 
 import pytest
@@ -79,24 +78,132 @@ def test_memory_returns_in_the_same_cell_after_running_out(kernel, machine, libr
         logger = logging.getLogger("training")
     """)
     hint = notebook.fail(f"await asyncio.sleep(0){TRAIN}").text
-    assert "--limit" not in hint and "holders: the last traceback 40.0 GiB. " in hint
+    assert "--limit" not in hint and "holders: the last traceback 40.0 GiB.\n" in hint
     assert "Returned 40.0 GiB" in notebook.run("%gpumem free").text
 
 
+@pytest.fixture(scope="module")
+def _with_torch(module_kernel, module_machine):
+    notebook = module_kernel(module_machine(SHARED))
+    notebook.run(f"import gc\n{LIBRARIES['torch'][0]}\nkept = {{*globals(), 'kept'}}")
+    return notebook
+
+
+@pytest.fixture
+def with_torch(_with_torch):
+    """A kernel that earlier tests have left no variable, garbage or cache in."""
+    _with_torch.run("""
+        [globals().pop(name) for name in {*globals()} - kept if name[0] != "_"]
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        torch._C._cuda_clearCublasWorkspaces()
+        %gpumem free
+    """)
+    return _with_torch
+
+
 @pytest.mark.torch
-def test_the_hint_counts_a_forward_passs_graph_and_no_cache_that_cannot_return(kernel, machine):
-    notebook = kernel(machine(SHARED))
-    notebook.run(f"{LIBRARIES['torch'][0]}\ntake(3)[:0].shape\nweights = take(2).requires_grad_()")
-    hint = notebook.fail("""
+def test_the_hint_says_why_and_counts_no_cache_that_cannot_return(with_torch):
+    notebook = with_torch
+    notebook.run("""
+        weights = take(2).requires_grad_()
         def forward(x):
             while True:
                 x = x.exp()
-        forward(weights)
-    """).text
-    assert "the last traceback 64.0 GiB, `weights` 2.0 GiB" in hint
-    assert "would return about 64.0 GiB" in hint
-    assert "Returned 64.0 GiB" in notebook.run("%gpumem free").text
+    """)
+    assert notebook.fail("forward(weights)").text.splitlines()[1:] == [
+        "In use: saved activations 64.0 GiB, weights 2.0 GiB, temporaries 2.0 GiB. "
+        "Largest holders: the last traceback 66.0 GiB, `weights` 2.0 GiB.",
+        "The traceback's largest locals: `x` in forward() 66.0 GiB with its graph.",
+        "A request for 2.0 GiB failed at line 4 in forward(), `x = x.exp()`.",
+        "`%gpumem free` would return about 66.0 GiB. "
+        "`%%gpumem --fit NAME` finds the largest batch size, or other variable, that fits.",
+    ]
+    again = notebook.fail("forward(weights)").text
+    assert "holders: earlier tracebacks 66.0 GiB" in again and "--fit" not in again
+    assert "Returned 66.0 GiB" in notebook.run("%gpumem free").text
     assert "would return" not in notebook.run("%gpumem vars").text
+
+
+@pytest.mark.torch
+def test_the_hint_names_fragmentation(with_torch):
+    with_torch.run("""
+        take(60)
+        pieces = [take(6) for _ in range(10)]
+        del pieces[::2]
+    """)
+    hint = with_torch.fail("take(20)").text
+    assert hint.startswith("The pool is fragmented: its free 30.0 GiB had no piece large enough.")
+    pin = "`pieces` pins 30.0 GiB of a pool's free space: its 30.0 GiB is cut from blocks of 60.0"
+    assert pin in hint
+
+
+@pytest.mark.torch
+def test_garbage_is_not_called_cache(with_torch):
+    notebook = with_torch
+    notebook.run("""
+        class Box:
+            def __init__(self):
+                self.data, self.me = take(4), self
+        def fill(count):
+            boxes = [Box() for _ in range(count)]
+            gc.collect()  # which makes them old, so that no chance collection frees them
+    """)
+    notebook.run("fill(5)")
+    text = notebook.run("%gpumem vars").text
+    assert "Garbage held 20.0 GiB: dead `Box` objects" in text and "caches" not in text
+    hint = notebook.fail("fill(10)\ntake(40)").text
+    assert "Garbage held 40.0 GiB: dead `Box` objects" in hint and "--fit" not in hint
+
+
+@pytest.mark.torch
+def test_a_cycle_through_an_autograd_hook_is_named(with_torch):
+    notebook = with_torch
+    notebook.run("""
+        w = take(1).requires_grad_()
+        class Keeper:
+            def __init__(self):
+                self.kept = w * 2
+                self.handle = self.kept.grad_fn.register_hook(lambda *_: self.kept)
+        for _ in range(5):
+            Keeper()
+    """)
+    text = notebook.run("%gpumem vars -v found").text
+    assert notebook.value("found[0].name, found[0].size") == ("live Keeper objects", 5 * GIB)
+    assert "hook on an autograd graph" in text and "would return" not in text
+    assert "Largest holders: live Keeper objects 5.0 GiB" in notebook.run("%gpumem free").text
+    listing = text.split("`")[-2]
+    notebook.run(f"[keeper.handle.remove() for keeper in {listing}];")
+    assert "Returned 5.0 GiB" in notebook.run("%gpumem free").text
+
+
+@pytest.mark.torch
+@pytest.mark.needs("transformers")
+def test_a_trainer_is_explained_in_its_own_names(with_torch):
+    notebook = with_torch
+    notebook.run("import models\ntrainer = models.trainer(2, model=models.gpt2(2, 512))")
+    notebook.run("trainer.train();")
+    text = notebook.run("%gpumem vars trainer -v found").text
+    assert notebook.value("[(p.name, p.roles[0][0]) for p in found if p.size > 99]") == [
+        ("trainer.optimizer", "optimizer state"),
+        ("trainer.model", "weights"),
+    ]
+    assert " 0 B" not in text and "Stopped early" not in notebook.run("%gpumem vars").text
+
+    notebook.run("""
+        class Wide(torch.nn.Linear):
+            def forward(self, x, labels):
+                logits = super().forward(x)
+                return {"loss": logits.sum(), "logits": logits}
+        trainer = models.trainer(model=Wide(8, 2**13))
+        trainer.compute_metrics = lambda predictions: {}
+        data = [{"x": torch.zeros(512, 8), "labels": torch.zeros(512).long()}] * 800
+        torch.cuda.set_per_process_memory_fraction(0.03)
+    """)
+    hint = notebook.fail("trainer.evaluate(data)").text
+    assert hint.startswith("The library caps its pool at 2.4 GiB")
+    assert "largest locals: `all_preds` in " in hint and "evaluation_loop() " in hint
+    assert "failed at trainer_pt_utils.py:" in hint and "line 1, `trainer.evaluate(data)`" in hint
+    assert "eval_accumulation_steps" in hint and "--fit" not in hint
 
 
 @pytest.mark.parametrize("reserved", [None, 60 * GIB], ids=["as TensorFlow", "as JAX"])
@@ -118,18 +225,13 @@ def test_what_stays_in_a_pool_is_not_called_returned(kernel, machine, reserved):
 
 
 @pytest.mark.cupy
-@pytest.mark.parametrize("most_scanned", [10**9, 0], ids=["a small heap", "a huge heap"])
-def test_running_out_twice_leaves_nothing_behind_either(kernel, machine, most_scanned):
+def test_running_out_twice_leaves_nothing_behind_either(kernel, machine):
     notebook = kernel(machine(SHARED))
     notebook.run(LIBRARIES["cupy"][0])
-    notebook.run("from nbgpu.holders import leftovers")
-    notebook.run(f"leftovers._MOST_SCANNED = {most_scanned}")
     notebook.fail(TRAIN)
     notebook.run("import json, sys\njson.kept_by_accident = sys.last_value")
     hint = notebook.fail(TRAIN).text
-    if not most_scanned:  # only the modules lead to it then, which may take longer than a hint
-        hint = notebook.run("%gpumem vars --budget 1m").text
-    assert re.search("earlier tracebacks +40.0 GiB", hint) and "return about 40.0 GiB" in hint
+    assert "earlier tracebacks 40.0 GiB" in hint and "return about 40.0 GiB" in hint
     assert "Returned 40.0 GiB" in notebook.run("%gpumem free").text
 
 
@@ -179,6 +281,36 @@ def test_no_variable_is_touched(kernel):
     notebook.run("%gpumem free")
     assert notebook.value(ALIVE) == [True] * 5
     assert notebook.value("[type(v).__name__ for v in (kept, _, _2, _99)]") == ["Thing"] * 4
+
+
+def test_an_error_that_a_module_or_a_running_function_stored_keeps_its_locals(kernel):
+    notebook = kernel()
+    (notebook.folder / "helpers.py").write_text("errors = []")
+    notebook.run(f"import helpers, json, nbgpu{GHOSTS}")
+    notebook.fail("""
+        def caught():
+            local = make()
+            try:
+                1 / 0
+            except ZeroDivisionError as error:
+                return error
+        helpers.errors.append(caught())
+        json.kept_by_accident = caught()
+        1 / 0
+    """)
+    notebook.run("%gpumem vars -v found")
+    assert notebook.value("{each.name: each.size >> 20 for each in found}") == {
+        "helpers.errors": 2,
+        "earlier tracebacks": 2,
+    }
+    notebook.run(f"""
+        def retry():
+            error = caught()
+            nbgpu.free_memory()
+            return {ALIVE}
+        alive = retry()
+    """)
+    assert notebook.value("alive") == [True, False, True]
 
 
 def test_an_output_that_the_user_assigned_to_underscore_stays(kernel):
@@ -269,6 +401,8 @@ def test_the_hint_sees_through_wrappers_tells_the_host_apart_and_can_be_turned_o
     wrapped = "try:\n    take(100)\nexcept MemoryError as error:\n    raise {}"
     assert "GPU 0 has" in notebook.fail(wrapped.format("ValueError from error")).text
     assert "GPU 0 has" in notebook.fail(wrapped.format("MemoryError from None")).text
+    notebook.run("cupy.get_default_memory_pool().set_limit(2**30)")
+    assert "caps its pool at 1.0 GiB" in notebook.fail("take(2)").text
     assert notebook.fail("bytearray(2**60)").text.startswith("CPU has")
     notebook.run("%config GpuMemMagic.hint = False")
     assert not notebook.fail("take(100)").displays

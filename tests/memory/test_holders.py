@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from nbgpu import UsageError, memory_holders
-from nbgpu.holders import Roots, find_holders, host_arrays, walk
+from nbgpu.frameworks import host_arrays
+from nbgpu.holders import Roots, find_holders, walk
 from nbgpu.holders.paths import path_to
 from nbgpu.monitor.usage import DeviceMemory
 from nbgpu.units import GIB, MIB
@@ -50,6 +51,13 @@ def work(monkeypatch):
     monkeypatch.setattr(host_arrays.HostArrays, "storages", counted_size)
     monkeypatch.setattr(walk, "thread_time", lambda: counts.visited / 1e6)
     return counts
+
+
+@pytest.fixture(scope="module")
+def on_cpu(module_kernel):
+    notebook = module_kernel()
+    notebook.run("import torch")
+    return notebook
 
 
 def sizes(found):
@@ -191,6 +199,20 @@ def test_a_modules_globals_are_named_and_not_promised_back(monkeypatch):
     assert found.freeable == 0
 
 
+def test_garbage_is_named_and_then_collected(cleanup):
+    class Ring:
+        def __init__(self):
+            self.me, self.array = self, block(2 * MIB)
+
+    gc.collect()
+    cleanup.callback(gc.enable)
+    gc.disable()
+    ghost = weakref.ref(Ring().array)
+    found = find_holders(Roots({}, modules=True), 1, [DeviceMemory("cpu", "cpu")])
+    assert ("dead Ring objects", 2 * MIB) in sizes(found) and found.leftovers == 2 * MIB
+    assert ghost() is None and not gc.garbage and not gc.get_debug()
+
+
 def test_a_variable_opens_by_attribute_and_key(host):
     class Slotted:
         __slots__ = ("empty", "held")
@@ -271,8 +293,7 @@ def test_cupy_arrays_and_what_only_the_shell_holds(kernel, machine):
         x, on_host = take(2), numpy.zeros(10**6)
         state = types.SimpleNamespace(parts=[x[:5], take(1)])
         cupy.hidden = take(5)
-        import ctypes
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(take(6)));  # as a library's C code might
+        workspace = cupy.cuda.alloc(6 << 30).mem  # which is no array
     """)
     notebook.run("Shown([take(3), x])")
     notebook.fail("def f():\n    local = take(4)\n    1 / 0\nf()")
@@ -356,15 +377,44 @@ def test_a_loss_is_charged_for_its_graph_but_not_for_the_weights(kernel, machine
     reply = notebook.run("%gpumem vars -v found")
     expected = {"padded": 155, "loss": 65, "losses": 65, "model": 16}
     assert notebook.value(SIZES) == {name: size * MIB for name, size in expected.items()}
-    assert "Tensor, 64.0 MiB in an autograd graph, shares another 16.0 MiB with model" in reply.text
+    assert "activations 64.0 MiB, other 1.0 MiB; shares another 16.0 MiB with model" in reply.text
     assert notebook.value("found.elsewhere, unpacked") == (0, [])
 
 
-@pytest.mark.torch
-def test_a_trainer_opens_into_weights_gradients_optimizer_state_and_activations(kernel):
-    notebook = kernel()
+@pytest.mark.cpu_torch
+def test_any_pytorch_shows_what_losses_hold_and_runs_no_hook(on_cpu):
+    notebook = on_cpu
     notebook.run("""
-        import torch, types
+        from torch.autograd.graph import saved_tensors_hooks
+        from torch.utils.checkpoint import checkpoint
+        w, ran = torch.ones(2**20, requires_grad=True), []
+        def block(x):
+            ran.append("forward")
+            return x.exp().exp()
+        losses = [block(w).sum() for _ in range(3)]
+        spent = block(w).sum()
+        torch.autograd.grad(spent, w)
+        with saved_tensors_hooks(torch.Tensor.detach, lambda x: ran.append("unpack") or x):
+            hooked = w.exp().sum()
+        checkpointed = checkpoint(block, w.exp(), use_reentrant=False).sum()
+        ran.clear()
+    """)
+    text = notebook.run("%gpumem vars -v found").text
+    graphs = notebook.value("{h.name: (h.in_graph >> 20, bool(h.unsized)) for h in found}")
+    assert (graphs["losses"], graphs["spent"]) == ((24, False), (0, False))
+    hidden = notebook.value("bool(torch.__version__ < '2.10')")
+    assert graphs["hooked"] == ((0, True) if hidden else (4, False))
+    assert graphs["checkpointed"] == (4, hidden) or (hidden and graphs["checkpointed"][1])
+    assert ("at least 4 B" in text, "Not counted" in text) == (hidden, hidden)
+    assert notebook.value("ran") == []
+    notebook.run("(sum(losses) + hooked + checkpointed).backward()\ndel w, losses")
+
+
+@pytest.mark.cpu_torch
+def test_a_trainer_opens_into_weights_gradients_optimizer_state_and_activations(on_cpu):
+    notebook = on_cpu
+    notebook.run("""
+        import types
         from torch import nn
         layers = nn.Sequential(nn.Linear(512, 512, bias=False), nn.Linear(512, 1024, bias=False))
         layers.register_buffer("mask", torch.ones(2**16))
@@ -402,7 +452,8 @@ def test_a_trainer_opens_into_weights_gradients_optimizer_state_and_activations(
         "optimizer state": 4
     }
     reply = notebook.run("%gpumem vars trainer")
-    assert "Saved activations" in reply.html and "total" in reply.text and not reply.stderr
+    headline = "`trainer` holds 25.3 MiB on CPU. By role: saved activations 16.0 MiB, optimizer"
+    assert reply.text.startswith(headline) and not reply.stderr
     assert "one variable at a time" in notebook.fail("%gpumem vars trainer x").traceback
 
 

@@ -65,7 +65,7 @@ class TorchArrays(Searchable):
         return node
 
     def saved_in(self, nodes: Iterable[Any]) -> Iterable[list[object]]:
-        return graph.saved_in(nodes)
+        return graph.saved_in(self.library, nodes)
 
     def members(self, value: object, stored: Mapping[str, object]) -> Mapping[str, object] | None:
         if issubclass(type(value), self.library.Tensor):
