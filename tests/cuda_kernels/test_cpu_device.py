@@ -89,12 +89,12 @@ def test_a_recording_has_each_launch_copy_and_wait(adapter):
         kernels.zeros(4).get()
     names = list(recording.texts)
     events = [
-        (KINDS[kind], names[name]) for kind, name, *_ in np.reshape(recording.labels, (-1, 4))
+        (KINDS[kind], names[name]) for kind, name, *_ in np.reshape(recording.labels, (-1, 5))
     ]
-    times = dict(zip(events, np.reshape(recording.times, (-1, 3)), strict=True))
+    times = dict(zip(events, np.reshape(recording.times, (-1, 4)), strict=True))
     spin, fill, copy = (("kernel", "spin"), ("fill", "clear"), ("copy", "device to host"))
     assert set(events) == {spin, fill, copy, ("wait", "synchronize")}
-    start, end, queued = times[spin]
+    start, end, queued, _ = times[spin]
     assert queued <= start <= end - 0.05 and end <= times[fill][0] <= times[copy][1]
 
 
