@@ -95,6 +95,14 @@ def test_the_peak_is_pytorchs_and_is_taken_apart(gpu, set_up, train, layer):
 
 
 @pytest.mark.torch
+def test_a_first_step_that_overfills_its_window_is_still_taken_apart(gpu):
+    gpu.run("trainer = models.trainer(3, model=models.gpt2(layers=6))")
+    for _ in range(2):
+        gpu.run("%%gpumem --lines -v m\ntrainer.train()")
+        assert gpu.value("m.steps, sum(m.roles.values()) - m.peak") == (3, 0)
+
+
+@pytest.mark.torch
 def test_busy_time_is_the_stand_ins_own(gpu):
     def trace(steps):
         gpu.run(f"""

@@ -2,10 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
-
-if TYPE_CHECKING:
-    pass
+from typing import Any, ClassVar, Literal
 
 CPU = "cpu"  # stands where a GPU's UUID would
 

@@ -147,11 +147,11 @@ class Recorder:
         """Let the devices finish, so that a window has whole work. Return False if they cannot."""
         if not any(run.time for run in self.runs):
             return True
-        self._busy, began = True, perf_counter()
+        busy, self._busy, began = self._busy, True, perf_counter()
         try:
             settled = not wait(DURING).capturing
         finally:
-            self._busy = False
+            self._busy = busy
         if settled and self._window:
             self._window.settling = began
         return settled
@@ -269,6 +269,13 @@ class Recorder:
     def ended(self, kind: str, source: object) -> None:
         if THREAD.recorder is not self or self._busy or not self.runs or not self.runs[-1].base:
             return
+        self._busy = True  # the follower counts our own calls, and would close the window midway
+        try:
+            self._end_step(kind, source)
+        finally:
+            self._busy = False
+
+    def _end_step(self, kind: str, source: object) -> None:
         before = self.steps.kind
         if not self.steps.add(kind, source):
             return
