@@ -1,4 +1,4 @@
-"""What kernels.py and tiles.py share: a layer's calls in nbgpu and its peers, and a fair race."""
+"""What shipped_kernels.py and tiles.py share: a layer's calls in nbgpu and its peers, and a fair race."""
 
 import ctypes
 import math

@@ -1,5 +1,6 @@
 """The host: its memory, processors and cards, within a container's limits."""
 
+import ctypes
 import math
 import os
 import subprocess
@@ -139,3 +140,9 @@ def cpu_times() -> tuple[float, float]:
 
 def is_wsl() -> bool:
     return os.path.exists(WSL_GPU)
+
+
+def trim_heap() -> None:
+    """Have glibc give freed memory back to the system, which it seldom does by itself."""
+    with log.suppressed("trimming the heap", AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -20,6 +20,7 @@ from nbgpu import frameworks
 from nbgpu.frameworks.capture import Remark
 from nbgpu.frameworks.landmarks import FORWARD
 from nbgpu.frameworks.timing import StepWatch, Timed
+from nbgpu.hardware import host
 from nbgpu.record.assembly import assemble
 from nbgpu.record.clock import THREAD, pause
 from nbgpu.record.follower import Follower
@@ -356,6 +357,8 @@ def recording(
                 run.base = recorder.sampler.base = None  # it would keep variables alive
             with pause(recorder.pauses):
                 run.recording = assemble(recorder, run.began, run.returned, ended)
+                if len(run.recording.events.kind) > EVENTS / 10:
+                    host.trim_heap()  # of what the profiler held
             recorder.resume()
 
 

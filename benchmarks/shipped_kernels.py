@@ -1,6 +1,6 @@
 """nbgpu.kernels against its peers, on the device that kernels would use.
 
-    python benchmarks/kernels.py [conv] [gradients] [layers] [sampling] [host] [--quick]
+    python benchmarks/shipped_kernels.py [conv] [gradients] [layers] [sampling] [host] [--quick]
 
 Each time is a whole public call plus the wait for it, with the data already on the device.
 The contenders take turns, and each one's fastest call counts. On the CPU the peers are PyTorch
