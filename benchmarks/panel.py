@@ -49,24 +49,39 @@ import random, standin
 standin.Machine.attach().update(0, other_used_mib=random.randrange(4000))
 """
 SETTLE_S = 3  # the panel samples faster for a moment after a cell
-# Throughput varies between rounds by more than the panel costs. So this takes the share of the
-# time that the loop spent neither running nor waiting for a core, which is waiting for the GIL.
+# Throughput varies between rounds by more than the panel costs. So this also takes the processor
+# time of all other threads, as a share of the time that passed. Only then can they hold the GIL.
 LOOP = """
 import time
-def accounted():
-    with open("/proc/thread-self/schedstat") as file:
-        return time.thread_time() + int(file.read().split()[1]) / 1e9
-def lost(seconds):
-    began, before = time.perf_counter(), accounted()
-    while time.perf_counter() < began + seconds:
-        for _ in range(10_000):
-            pass
-    return 1 - (accounted() - before) / (time.perf_counter() - began)
+def run(step, seconds):
+    clocks = time.perf_counter, time.process_time, time.thread_time
+    began, steps = [clock() for clock in clocks], 0
+    while time.perf_counter() < began[0] + seconds:
+        step()
+        steps += 1
+    passed, process, thread = (clock() - start for clock, start in zip(clocks, began))
+    print(passed / steps, thread / steps, (process - thread) / passed)
+def step():
+    sum(i for i in range(10_000))
+"""
+# A small model, whose every step waits for Python. It leaks, so that there is something to say.
+TRAINING = """
+import models, torch
+torch.set_num_threads(1)
+torch.autograd.set_multithreading_enabled(False)  # or its thread would count as the panel's
+model, kept = models.ConvNet().cuda(), []
+def step():
+    models.train(model, steps=20)
+    kept.append(torch.empty(2 << 20, dtype=torch.uint8, device="cuda"))
+step()
 """
 
 
 def run_all(kernel, cell, count):
-    """Queue cells at once, as Run All does. Return each one's time, CPU time and bytes."""
+    """Queue cells at once, as Run All does. nbconvert takes the same path.
+
+    Return each one's time, CPU time and bytes.
+    """
     began, before = time.perf_counter(), processor_seconds(kernel.pid)
     replies = [kernel.finish(request) for request in [kernel.start(cell) for _ in range(count)]]
     seconds, work = time.perf_counter() - began, processor_seconds(kernel.pid) - before
@@ -74,12 +89,10 @@ def run_all(kernel, cell, count):
     return seconds / count, work / count, sent / count
 
 
-def cell_costs(kernels, kind, cell, count, rounds, sender="Run All"):
-    for kernel in kernels.values():  # JupyterLab names the cell in each request; nbconvert does not
-        kernel.client.session.metadata = {"cellId": "cell"} if sender == "Run All" else {}
+def cell_costs(kernels, kind, cell, count, rounds):
     busy = {name: kernel for name, kernel in kernels.items() if name != RESTING}
     runs = [{name: run_all(k, cell, count) for name, k in busy.items()} for _ in range(rounds)]
-    rows = [[f"{sender}, {count} {kind} cells", "a cell", "ratio", "added", "CPU added", "sent"]]
+    rows = [[f"{count} {kind} cells", "a cell", "ratio", "added", "CPU added", "sent"]]
     for name in busy:
         seconds, _, sent = map(statistics.median, zip(*(run[name] for run in runs), strict=True))
         ratio = statistics.median(run[name][0] / run[PEER][0] for run in runs)
@@ -119,21 +132,28 @@ def churning():
         thread.join()
 
 
-def background_costs(kernels, heading, seconds):
+def idle_costs(kernels, heading, seconds):
     names = PEER, "panel", RESTING
     time.sleep(SETTLE_S)
     before = {name: processor_seconds(kernels[name].pid) for name in names}
     time.sleep(seconds)
-    idle = {name: processor_seconds(kernels[name].pid) - before[name] for name in names}
-    rows = [[heading, "core used when idle", "lost by a Python loop"]]
-    for name in names:
-        loop = f"print(lost({seconds / 4}))"
-        lost = "" if name == RESTING else f"{float(kernels[name].run(loop).stdout):.2%}"
-        rows.append([name, f"{idle[name] / seconds:.3%}", lost])
+    used = {name: processor_seconds(kernels[name].pid) - before[name] for name in names}
+    return [[heading, "core used"], *([name, f"{used[name] / seconds:.3%}"] for name in names)]
+
+
+def loop_costs(kernels, heading, seconds, rounds):
+    names, rows = (PEER, "panel"), [[heading, "time", "its CPU time", "other threads", "explained"]]
+    replies = [[kernels[n].run(f"run(step, {seconds})") for n in names] for _ in range(rounds)]
+    runs = [[list(map(float, reply.stdout.split())) for reply in pair] for pair in replies]
+    for index, name in enumerate(names):
+        ratios = [statistics.median(run[index][i] / run[0][i] for run in runs) for i in (0, 1)]
+        others = statistics.median(run[index][2] for run in runs)
+        said = sum("kept" in pair[index].text for pair in replies)
+        rows.append([name, *(f"{r:.3f}×" for r in ratios), f"{others:.2%}", f"{said} of {rounds}"])
     return rows
 
 
-def kernel_tables(quick):
+def kernel_tables(quick, has_gpu):
     import harness
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
@@ -143,12 +163,16 @@ def kernel_tables(quick):
             kernels[name] = stack.enter_context(closing(kernel))
             kernel.run(f"%load_ext nbgpu\n{LOOP}\n{SETUPS[name]}")
         yield cell_costs(kernels, "empty", "pass", *((30, 3) if quick else (100, 7)))
-        yield background_costs(kernels, "as the machine is", 4 if quick else 24)
+        yield idle_costs(kernels, "idle", 4 if quick else 24)
+        yield loop_costs(kernels, "a Python loop", 1 if quick else 5, 1)
         if ON_STANDIN and not quick:
             yield cell_costs(kernels, "changing", CHANGE, 100, 3)
-            yield cell_costs(kernels, "changing", CHANGE, 20, 3, "nbconvert")
             with churning():
-                yield background_costs(kernels, "every GPU changing", 24)
+                yield idle_costs(kernels, "idle, every GPU changing", 24)
+        if has_gpu and importlib.util.find_spec("torch") and not quick:
+            for name in (PEER, "panel"):
+                kernels[name].run(f"import sys; sys.path.append({sys.path[0]!r})\n{TRAINING}")
+            yield loop_costs(kernels, "a training loop", 30, 3)
 
 
 def simulated_day():
@@ -189,7 +213,7 @@ def main():
         names = [device.name for device in nbgpu.memory_usage()]
         driver = ", on the stand-in driver" if ON_STANDIN else ""
         print(f"{host.cpu_name()}, watching {len(names)} × {names[0]}{driver}")
-        tables = kernel_tables(options.quick)
+        tables = kernel_tables(options.quick, names != ["Host RAM"])
     else:
         print("Left out: this needs Linux and ipykernel.")
         return

@@ -39,6 +39,7 @@ class _Hooks:
         self.shell = shell
         self.listeners: list[CellEvents] = []
         self._outermost: str | None = None  # its source
+        HISTORY.begin_cell(len(shell.history_manager.input_hist_raw) - 1, time.time())
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
 

@@ -3,6 +3,7 @@
 from itertools import count
 from typing import Any
 
+from IPython.core.displaypub import CapturingDisplayPublisher
 from IPython.display import display, update_display
 
 from nbgpu.magics.front_end import requester
@@ -49,7 +50,9 @@ class SavedPicture:
             self.replace(frame)
 
     def replace(self, frame: Frame) -> None:
-        """Update the output that was last written. Any thread may call this, between cells."""
+        """Update the output that was last written. Any thread may call this."""
+        if isinstance(self._shell.display_pub, CapturingDisplayPublisher):
+            return  # it would end up among the outputs that %%capture holds
         place, _ = self._outputs[self._page]
         update_display(still.bundle(frame, place), raw=True, display_id=_display_id(place))
 

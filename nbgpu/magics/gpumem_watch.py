@@ -7,7 +7,7 @@ from IPython.display import display, update_display
 
 from nbgpu.holders import find_holders
 from nbgpu.magics.cell_events import CellEvents
-from nbgpu.magics.front_end import is_colab, rest_after, widget_bundle
+from nbgpu.magics.front_end import is_colab, requester, rest_after, widget_bundle
 from nbgpu.magics.gpumem_picture import SavedPicture
 from nbgpu.shell import free_memory, roots_of
 
@@ -31,6 +31,7 @@ class Watch:
 
         shell = self._shell
         self._panel = panel = Panel(
+            requester(shell)[1] or "",
             lambda devices: find_holders(roots_of(shell.user_ns), devices=devices),
             free_memory,
             # Through the magic, so that a site's defaults, such as a limit, apply.
@@ -40,9 +41,7 @@ class Watch:
         )
         self._running.callback(panel.close)
         self._picture = SavedPicture(shell, panel.picture_class)
-        events = CellEvents(
-            shell, lambda _: panel.cell_began(), lambda _: panel.cell_ended(), self._refresh
-        )
+        events = CellEvents(shell, self._began, lambda _: panel.cell_ended(), self._refresh)
         self._running.callback(events.close)
         self.live = True
 
@@ -53,6 +52,10 @@ class Watch:
         live = widget_bundle(self._panel.widget) | {"text/plain": fallback}
         display(live, raw=True, display_id=self._panel.widget.model_id)
         self._picture.add(self._panel.picture())
+
+    def _began(self, info: Any) -> None:
+        _, cell = requester(self._shell)
+        self._panel.cell_began(cell or info.raw_cell)
 
     def _refresh(self, result: Any) -> None:
         # Colab shows only what a cell sends, so there no refresh is left to the panel's thread.

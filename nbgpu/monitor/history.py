@@ -148,6 +148,10 @@ class History:
             if self._cells and self._cells[-1].end is None:
                 self._cells[-1] = self._cells[-1]._replace(end=now, failed=failed)
 
+    def running_cell(self) -> int | None:
+        with self._lock:
+            return self._cells[-1].number if self._cells else None
+
     def tracks(self, start: float = 0) -> dict[str, Track]:
         with self._lock:
             return {uuid: series.since(start) for uuid, series in self._series.items()}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nbgpu.frameworks.pools import PoolStats
 from nbgpu.hardware import claim
 from nbgpu.monitor.cuda_state import cached, in_use, read_cuda_state
+from nbgpu.monitor.explainer import Explainer, Explanation
 from nbgpu.monitor.history import LONGEST_HOLD_S
 from nbgpu.monitor.ownership import SMALLEST_CONTEXT, Ownership
 from nbgpu.monitor.readers import Device, Finder, Readers
@@ -31,6 +32,7 @@ class Snapshot:
     cell_running: bool = False
     note: str | None = None
     pools_time: float | None = None  # when the libraries were asked for "in use" and "cached"
+    explanations: tuple[Explanation, ...] = ()
 
 
 class Sampler:
@@ -42,7 +44,7 @@ class Sampler:
         self._pools_time = time.time()
         self._own_with_pools: dict[str, int | None] = {}  # this process's share at that time
         self._cell_running = False
-        self._ownership = Ownership()
+        self._ownership, self._explainer = Ownership(), Explainer(threads)
         self._finder, self._readers = Finder(threads), Readers(threads)
         self._devices: dict[str, Device] = {}
         self._round = threading.Lock()
@@ -53,7 +55,10 @@ class Sampler:
             began = time.thread_time()
             if self.cuda.wanted() != ():
                 self._finder.update(any(device.stale for device in self._devices.values()))
-            spent = self._readers.read(list(map(self._device, self._sources())))
+            devices = list(map(self._device, self._sources()))
+            spent = self._readers.read(devices)
+            fresh = {d.source.uuid: d.latest for d in devices if d.latest and not d.stale}
+            self._explainer.observe(fresh, time.time())
             self.cost = (self.cost + spent + time.thread_time() - began) / 2
 
     def _sources(self) -> list[Source]:
@@ -69,14 +74,17 @@ class Sampler:
     def _latest(self) -> dict[str, Reading]:
         return {uuid: d.latest for uuid, d in list(self._devices.items()) if d.latest}
 
-    def cell_began(self) -> None:
-        self._ownership.cell_began({uuid: found.used for uuid, found in self._latest().items()})
+    def cell_began(self, cell: str) -> None:
+        latest = self._latest()
+        self._ownership.cell_began({uuid: found.used for uuid, found in latest.items()})
+        self._explainer.cell_began(cell, latest)
         self._cell_running = True
 
     def refresh(self) -> None:
         """Ask the libraries too, and take a round. Call this between cells, on their thread."""
         self.cuda = read_cuda_state()
         self._ownership.cell_ended(self.cuda.contexts)
+        self._explainer.cell_ended(time.time())
         self.sample()
         self._own_with_pools = {uuid: found.own for uuid, found in self._latest().items()}
         self._pools_time, self._cell_running = time.time(), False
@@ -93,7 +101,8 @@ class Sampler:
             else:
                 devices.append(Sampled(describe(source, None, []), None, bound=bound))
         trouble = self._finder.trouble if devices else "Waiting for the NVIDIA driver to answer."
-        return Snapshot(now, tuple(devices), running, explain(trouble, self.cuda), self._pools_time)
+        note, explanations = explain(trouble, self.cuda), self._explainer.explanations()
+        return Snapshot(now, tuple(devices), running, note, self._pools_time, explanations)
 
     def _pools(self, source: Source, reading: Reading) -> list[PoolStats]:
         """Return the pools as the last cell left them, unless a thread has visibly changed them."""

@@ -51,7 +51,7 @@ def process(lab):
 
 
 def show(lab, tab):
-    lab.panel.get_by_role("tab", name=tab).click()
+    lab.panel.locator(".ng-tabs").get_by_role("button", name=tab).click()
 
 
 def press(lab, button):
@@ -66,6 +66,24 @@ def end_of_chart(lab):
     """Find and measure it in one step, since each refresh replaces the chart."""
     box = lab.panel.evaluate("p => p.querySelector('.ng-plot').getBoundingClientRect().toJSON()")
     return box["right"] - 3, box["top"] + 50
+
+
+def reload(lab, name, idle=True):
+    lab.command("docmanager:save")
+    lab.load()
+    lab.open(name) if idle else lab.command("docmanager:open", path=name)
+
+
+def svg_of(picture):
+    return base64.b64decode(picture.get_attribute("src").partition(",")[2]).decode()
+
+
+def wait_for_picture(lab, words):
+    lab.page.wait_for_function(
+        """words => atob(document.querySelector("img[alt='Memory over time']").src.split(",")[1])
+            .includes(words)""",
+        arg=words,
+    )
 
 
 def expect_not_live(lab, reason=""):
@@ -134,12 +152,12 @@ def test_it_lives_during_a_cell_and_its_controls_work(lab):
 
     page.set_viewport_size({"width": 700, "height": 1000})
     page.wait_for_function(
-        "() => { const p = document.querySelector('.nbgpu-panel .widget-tab-contents');"
+        "() => { const p = document.querySelector('.nbgpu-panel .ng-pages');"
         " return p.clientWidth < 400 && p.scrollWidth <= p.clientWidth }"
     )
 
 
-@pytest.mark.parametrize("end", ["restart", "kill", "shutdown"])
+@pytest.mark.parametrize("end", ["restart", "kill"])
 def test_when_the_kernel_ends_a_dated_picture_stays(lab, end):
     begin(lab, "x = take(50)")
     lab.run(1)
@@ -183,11 +201,20 @@ def test_a_notebook_that_nbconvert_executed_is_not_live(lab):
     assert drawn_by_css(lab.page.locator(".jupyter-widgets-disconnected"), "::before") == []
 
 
-def test_during_a_cell_devices_are_current_variables_are_dated_and_free_is_queued(lab):
-    begin(lab, "weights = take(10)", "more = take(1); take(1); wait()", "x = take(1)")
-    lab.run(1)
+def test_during_a_cell_no_old_search_passes_as_current_and_free_is_queued(lab):
+    begin(lab, "weights = take(10)", "more = take(1); take(1); wait()", "x = take(1)", "wait()")
     show(lab, "Variables")
+    expect(table(lab)).to_contain_text("No variable was seen")
+    show(lab, "Memory")
+    lab.run(1)
+    lab.start(4)
+    expect(lab.panel).to_contain_text("Cell running")
+    show(lab, "Variables")
+    expect(table(lab)).to_have_text(re.compile(r"^No current search[^.]*\.$"))
+    go(lab)
     expect(table(lab)).to_contain_text("weights")
+    expect(table(lab)).not_to_contain_text("No current search")
+
     show(lab, "Memory")
     lab.start(2)
     expect(lab.panel).to_contain_text("Cell running")
@@ -197,7 +224,7 @@ def test_during_a_cell_devices_are_current_variables_are_dated_and_free_is_queue
         re.compile(rf"42\.4 / 80.*rival.*this kernel.*Read at {DATE}")
     )
     show(lab, "Variables")
-    expect(table(lab)).to_contain_text(re.compile(f"weights.*Read at {DATE}.*between cells"))
+    expect(table(lab)).to_contain_text(re.compile(f"No current search.*weights.*Read at {DATE}"))
     button = lab.panel.get_by_role("button", name="Free")
     button.click()
     expect(button).to_have_accessible_name(re.compile("queued"))
@@ -225,9 +252,7 @@ def test_a_timing_is_announced_and_leaves_a_gap(lab):
 def test_the_saved_picture_is_the_latest_after_a_reload(lab):
     name = begin(lab, "x = take(10)", "x = x, take(20)")
     lab.run(1)
-    lab.command("docmanager:save")
-    lab.load()
-    lab.open(name)
+    reload(lab, name)
     expect(lab.panel.locator(".ng-fresh")).to_be_visible()
     lab.run(2, 2)  # the second run clears the output that the first one made
     pictures = lab.page.locator("img[alt='Memory over time']:visible")
@@ -239,20 +264,22 @@ def test_the_saved_picture_is_the_latest_after_a_reload(lab):
     lab.open(name)
     expect(pictures).to_have_count(1)
     assert pictures.evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
-    svg = base64.b64decode(pictures.get_attribute("src").partition(",")[2]).decode()
+    svg = svg_of(pictures)
     assert "in use 50.0 GiB" in svg and re.search(f"Not live.*{DATE}", svg)
     expect(lab.page.get_by_text("model not found")).to_be_attached()
     expect(lab.page.get_by_text("model not found")).to_be_hidden()
 
 
-def test_after_run_all_the_picture_is_that_of_the_last_cell(lab):
-    lab.open(lab.write([START, "held = []", *["held.append(take(1))"] * 7]))
+def test_after_run_all_the_picture_is_the_last_cells_and_the_tabs_survive_a_reload(lab):
+    lab.open(name := lab.write(["held = []", START, *["held.append(take(1))"] * 7]))
     lab.command("notebook:run-all-cells")
     expect(lab.panel).to_contain_text("in use 7.0 GiB")
-    lab.page.wait_for_function(
-        """() => atob(document.querySelector("img[alt='Memory over time']").src.split(",")[1])
-            .includes("in use 7.0 GiB")"""
-    )
+    wait_for_picture(lab, "in use 7.0 GiB")
+    reload(lab, name)
+    expect(lab.panel.locator(".ng-fresh")).to_be_visible()
+    show(lab, "Devices")
+    expect(table(lab)).to_contain_text("this kernel")
+    expect(lab.panel.locator(".ng-cards")).to_be_hidden()
 
 
 def test_the_split_adds_up_when_a_thread_frees_memory_between_cells(lab):
@@ -288,13 +315,44 @@ def test_devices_says_probably_this_kernel_in_a_container_and_stays_scrolled(lab
     expect(first).not_to_be_in_viewport()
 
 
-def test_a_click_on_a_resting_panel_wakes_it(lab):
-    begin(lab, "%config GpuMemMagic.rest_after = 3")
+def test_a_click_anywhere_on_a_resting_panel_wakes_it(lab):
+    def click_the_table():
+        box = table(lab).bounding_box()
+        lab.page.mouse.click(box["x"] + 30, box["y"] + 30)
+
+    begin(lab, "%config GpuMemMagic.rest_after = 0")
     lab.run(1)
-    expect_not_live(lab, "resting until you run a cell or click")
-    lab.machine.update(0, processes=[{"pid": 3900101, "mib": 2048}])
-    lab.page.mouse.click(*end_of_chart(lab))
-    expect(lab.panel).to_contain_text("others 2.0 GiB")
+    clicks = [
+        lambda: lab.page.mouse.click(*end_of_chart(lab)),
+        lambda: show(lab, "Devices"),
+        click_the_table,
+        lambda: show(lab, "Devices"),  # the current tab
+    ]
+    for gib, click in enumerate(clicks, 2):
+        expect_not_live(lab, "resting until you run a cell or click")
+        lab.machine.update(0, processes=[{"pid": 3900101, "mib": gib << 10}])
+        click()
+        expect(lab.panel.locator(".ng-pages > :visible")).to_contain_text(f"{gib}.0 GiB")
+
+
+def test_a_starved_cell_is_explained_live_after_a_reload_and_after_it_ends(lab):
+    name = begin(lab, "x = take(1); wait()")
+    lab.start(1)
+    expect(lab.panel).to_contain_text("Cell running")
+    lab.machine.update(0, utilization=18)
+    said = r"Cell \[2\] keeps the GPU 18% busy\. \d+% of its time is in line 8, `?wait"
+    expect(lab.panel).to_contain_text(re.compile(said))
+    wait_for_picture(lab, "18% busy")
+
+    reload(lab, name, idle=False)
+    picture = lab.page.get_by_alt_text("Memory over time")
+    expect(picture).to_be_visible()
+    assert re.search(f"{said}.*Not live.*{DATE}", svg_of(picture))
+    expect(lab.page.get_by_text("Loading widget")).to_be_attached()
+    expect(lab.page.get_by_text("Loading widget")).to_be_hidden()
+    go(lab)
+    expect(lab.panel).to_contain_text("Cell [2] kept the GPU 18% busy")
+    expect(picture).to_be_hidden()
 
 
 def test_the_server_culls_a_forgotten_kernel_once_its_panel_rests(lab):

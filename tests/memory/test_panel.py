@@ -168,7 +168,7 @@ def test_with_tracking_too_each_cell_is_marked_once(live):
     notebook.run("%gpumem stop")
     notebook.run("pass")
     cells = notebook.value("[(cell.number, cell.failed) for cell in HISTORY.cells()]")
-    assert cells == [(3, False), (4, True), (5, False), (6, False)]
+    assert cells == [(2, False), (3, False), (4, True), (5, False), (6, False)]
 
 
 def test_it_follows_a_binding(live, machine):

@@ -6,6 +6,7 @@ from nbgpu.monitor.sampler import Sampled, Snapshot
 from nbgpu.monitor.usage import DeviceMemory
 from nbgpu.report.html import escape, prose
 from nbgpu.report.memory import subtitle, title
+from nbgpu.report.panel.explanations import sentences
 from nbgpu.report.panel.frame import Frame, is_compact, parts, warning
 from nbgpu.report.timeline import clock
 from nbgpu.units import format_size, plain
@@ -52,4 +53,8 @@ def cards(frame: Frame) -> str:
             body += _split(device.memory, snapshot)
         drawn += f'<div class="ng-card{" ng-stale" if device.stale else ""}">{body}</div>'
     note = f'<div class="ng-warning">{prose(snapshot.note)}</div>' if snapshot.note else ""
+    for found, sentence in zip(snapshot.explanations, sentences(snapshot), strict=True):
+        note += (
+            f'<div class="ng-warning{"" if found.running else " ng-past"}">{prose(sentence)}</div>'
+        )
     return f'{note}<div class="ng-cards{" ng-compact" * is_compact(snapshot)}">{drawn}</div>'

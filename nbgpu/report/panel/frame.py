@@ -53,7 +53,7 @@ def figures(snapshot: Snapshot) -> list[object]:
 
     Load counts in steps of ten points, as it never holds still. An idle GPU's 0 is its own step.
     """
-    found: list[object] = [snapshot.cell_running, snapshot.note]
+    found: list[object] = [snapshot.cell_running, snapshot.note, snapshot.explanations]
     for device in snapshot.devices:
         memory = device.memory
         sizes = memory.used, memory.own, memory.in_use, memory.cached

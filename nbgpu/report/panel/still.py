@@ -8,11 +8,14 @@ from typing import NamedTuple
 from nbgpu.monitor.sampler import Sampled
 from nbgpu.monitor.usage import MemoryUsage
 from nbgpu.report.memory import subtitle, title
+from nbgpu.report.panel.explanations import sentences
 from nbgpu.report.panel.frame import Frame, is_compact, parts, warning
 from nbgpu.report.timeline import date_and_clock, span
 from nbgpu.units import format_size, plain
 
 _WIDTH, _MARGIN = 760, 14
+_AFTER_RELOAD = "The live panel returns when the running cell ends, or with %gpumem."
+_ALERT = "#a64600"
 _SMALL, _LINE, _LETTER = 'font-size="10"', 13, 5.8  # small type, and its sizes in pixels
 
 
@@ -56,20 +59,24 @@ def picture(frame: Frame) -> str:
     width = (_WIDTH - _MARGIN) / across - _MARGIN
     cards = [_card(device, frame, width) for device in frame.snapshot.devices]
     body, y = "", _MARGIN
+    for sentence in sentences(frame.snapshot):
+        for line in _wrap([sentence], (_WIDTH - 2 * _MARGIN) / 1.1):  # in larger type
+            body += _text(_MARGIN, y + 10, line, f'fill="{_ALERT}"')
+            y += _LINE + 4
     for first in range(0, len(cards), across):
         row = cards[first : first + across]
         for index, (card, _) in enumerate(row):
             x = _MARGIN + index * (width + _MARGIN)
             body += f'<g transform="translate({x:g} {y})">{card}</g>'
         y += max(height for _, height in row) + _MARGIN
-    caption = (
-        f"Not live: the {span(frame.window.seconds)} up to {date_and_clock(frame.snapshot.time)}. "
-        "Run %gpumem for the live panel."
-    )
+    snapshot = frame.snapshot
+    caption = f"Not live: the {span(frame.window.seconds)} up to {date_and_clock(snapshot.time)}. "
+    caption += _AFTER_RELOAD if snapshot.cell_running else "Run %gpumem for the live panel."
     bottom = y + 22
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom}" '
-        f'viewBox="0 0 {_WIDTH} {bottom}" font-family="sans-serif" font-size="12" color="#444">'
+        f'viewBox="0 0 {_WIDTH} {bottom}" font-family="sans-serif" font-size="12" color="#444" '
+        f'fill="currentColor">'
         f'<rect width="100%" height="100%" rx="8" fill="#fff" stroke="#ddd"/>{body}'
         + _text(_MARGIN, bottom - 12, caption, _SMALL)
         + "</svg>"
@@ -86,8 +93,8 @@ class Place(NamedTuple):
 
 def _style(place: Place) -> str:
     panel = place.panel
-    # JupyterLab's "model not found" is all that remains of the widget above.
-    hidden = [f".jp-OutputArea-child:has(+ * .{panel}) > .jupyter-widgets:not(:has(*))"]
+    # JupyterLab's "Loading widget..." or "model not found" is all that remains of the widget above.
+    hidden = [f".jp-OutputArea-child:has(+ * .{panel}) > .jp-OutputArea-output:not(:has(*))"]
     rules = ""
     if place.detached:  # it goes when the panel's own output is cleared
         hidden.append(f"body:not(:has(.{panel}:not(.ng-detached))) .{panel}")
@@ -104,11 +111,12 @@ def bundle(frame: Frame, place: Place) -> dict[str, str]:
     data = base64.b64encode(picture(frame).encode()).decode()
     snapshot = frame.snapshot
     usage = MemoryUsage(tuple(device.memory for device in snapshot.devices), note=snapshot.note)
+    date = f"Read at {date_and_clock(snapshot.time)}."
     image = f'<img alt="Memory over time" src="data:image/svg+xml;base64,{data}">'
     classes = (
         f"{place.panel} {place.panel}-{place.number}{' ng-detached' if place.detached else ''}"
     )
     return {
         "text/html": f'<div class="{classes}">{image}{_style(place)}</div>',
-        "text/plain": f"{usage}\nRead at {date_and_clock(snapshot.time)}.",
+        "text/plain": "\n".join([*sentences(snapshot), str(usage), date]),
     }

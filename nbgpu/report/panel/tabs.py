@@ -21,9 +21,9 @@ from nbgpu.units import plain
 
 Act = Callable[[Callable[[], None]], None]  # runs an action, once no cell is running
 
-_SURVEY_S = 4.0
+_SURVEY_S, _LONGEST_SURVEY_S, _SURVEY_SHARE = 4.0, 15.0, 0.001  # between surveys; of a core
 _SURVEY_TIMEOUT_S = 0.2
-_BETWEEN_CELLS = "Variables are searched between cells, while this tab is open."
+_NO_SEARCH = "No current search: variables are searched between cells, while this tab is open."
 _BEST = ("Best free GPU", "auto")
 
 
@@ -45,8 +45,8 @@ def attempt(action: Callable[[], str]) -> str:
         return f'<div class="ng-warning">{_sentences(text)}</div>'
 
 
-def _dated(table: str, remark: str = "") -> str:
-    return f'{table}<div class="ng-date">Read at {date_and_clock(time.time())}. {remark}</div>'
+def _dated(table: str) -> str:
+    return f'{table}<div class="ng-date">Read at {date_and_clock(time.time())}.</div>'
 
 
 def _button(label: str, tooltip: str, act: Act, action: Callable[[], object], message: Any) -> Any:
@@ -111,7 +111,8 @@ class DevicesTab:
 
     def refresh(self, *, visible: bool, urgent: bool) -> None:
         """Survey the GPUs if the tab may be visible: now if `urgent`, or else every few seconds."""
-        due = urgent or time.monotonic() - self._asked_at > _SURVEY_S
+        pause = min(max(_SURVEY_S, self._job.cost / _SURVEY_SHARE), _LONGEST_SURVEY_S)
+        due = urgent or time.monotonic() - self._asked_at > pause
         if (visible and due) or self._bound != claim.bound():
             self._asked_at, self._bound = time.monotonic(), claim.bound()
             self._job.request()
@@ -127,7 +128,9 @@ class VariablesTab:
         self, act: Act, holders: Callable[[], MemoryHolders], free: Callable[[], FreedMemory]
     ) -> None:
         self._holders = holders
-        self._table = styled(widgets.HTML(_aside(_BETWEEN_CELLS)), "ng-table")
+        self._table = styled(widgets.HTML(), "ng-table")
+        self._found = ""  # the last search, if it found anything
+        self.outdate()
         self.message = message = styled(widgets.HTML(), "ng-message")
         tooltip = (
             "Run %gpumem free: drop the last traceback, the output cache and the pools' caches"
@@ -139,7 +142,17 @@ class VariablesTab:
 
     def refresh(self) -> None:
         """Search the variables. Call this between cells."""
-        self._table.value = attempt(lambda: _dated(self._holders()._repr_html_(), _BETWEEN_CELLS))
+        self._table.value = attempt(self._search)
+
+    def _search(self) -> str:
+        found = self._holders()
+        table = _dated(found._repr_html_())
+        self._found = table if found.holders else ""
+        return table
+
+    def outdate(self) -> None:
+        """Say that code has run since the last search."""
+        self._table.value = f'<div class="ng-warning">{_NO_SEARCH}</div>{self._found}'
 
 
 class TimingsTab:

@@ -24,6 +24,7 @@ _BUSY_SHARE, _IDLE_SHARE = 0.003, 0.0005
 _BUSY_S, _IDLE_S, _LONGEST_S = 0.25, 1.0, 2.5  # between readings
 _DRAW_S, _CHANGED_S, _UNCHANGED_S = 0.45, 3, 30  # between drawings
 _BUSY_AFTER_S = 1  # how long the faster rate lasts after a cell or a click
+_SAVE_S = 30  # between pictures during a cell, for the notebook's autosave to find
 _QUEUED_S = 0.05  # a cell that begins this soon after another was queued, as by Run All
 _BURST_SHARE = 0.02  # of a burst of short cells, for charts. Figures are drawn after every cell
 
@@ -39,11 +40,13 @@ def _close(widget: Any) -> None:
 class Panel(Live):
     """One for each kernel. Every cell that shows it shows the same widgets.
 
-    `save` is called on the panel's thread, with a newer picture for the notebook to keep.
+    It is made during `cell`. `save` is called on the panel's thread, with a newer picture for the
+    notebook to keep.
     """
 
     def __init__(
         self,
+        cell: str,
         holders: Callable[[Sequence[DeviceMemory]], MemoryHolders],
         free: Callable[[], FreedMemory],
         bind: Callable[[str], object],
@@ -57,19 +60,20 @@ class Panel(Live):
         self._deferred: list[Callable[[], None]] = []
         self._paused_at: Snapshot | None = None
         self._drawn: list[object] = []  # the figures on the page
-        self._saved: list[object] = []  # and those in the notebook's picture
+        self._saved = Snapshot(0, ())  # and what the notebook's picture shows
         self._charted_at, self._chart_cost, self._charts_behind = 0.0, 0.0, False
 
         self._sampler = sampler = Sampler(self._threads)
-        self._cards = styled(widgets.HTML(), "ng-memory")
+        self._cards = widgets.HTML()
         self._devices = DevicesTab(self._threads, self._act, bind, lambda: sampler.cuda.contexts)
         self._variables = VariablesTab(self._act, lambda: holders(self._shown()), free)
         self._timings = TimingsTab()
         pages = [self._cards, self._devices.widget, self._variables.widget, self._timings.widget]
-        self._tabs = widgets.Tab(pages)
-        for index, name in enumerate(_TABS):
-            self._tabs.set_title(index, name)
-        self._tabs.observe(lambda _: self._clicked(), "selected_index")
+        # CSS shows the chosen page. The stock Tab often stays dead after the page is reloaded.
+        self._tabs = styled(widgets.ToggleButtons(options=_TABS), "ng-tabs")
+        self._tabs.observe(lambda _: self._clicked(), "value")
+        # A click on the current tab changes no value, but sends a message.
+        self._tabs.on_msg(lambda *_: self._clicked() if self._resting else None)
         lengths = [(f"Last {span(seconds)}", seconds) for seconds in _WINDOWS_S]
         self._window = styled(widgets.Dropdown(options=[("Auto window", 0), *lengths]), "ng-window")
         self._window.observe(lambda _: self._clicked(), "value")
@@ -83,12 +87,16 @@ class Panel(Live):
 
         sampler.refresh()
         self._draw(sampler.snapshot())
-        sampler.cell_began()
-        parts = [style_sheet("panel.css", hidden), self._tabs]
+        sampler.cell_began(cell)
+        parts = [
+            style_sheet("panel.css", hidden),
+            self._tabs,
+            styled(widgets.VBox(pages), "ng-pages"),
+        ]
         self._start("nbgpu-panel", parts, [self._window, pause])
 
     def _shows(self, tab: str) -> bool:
-        return bool(self._tabs.selected_index == _TABS.index(tab))
+        return bool(self._tabs.value == tab)
 
     def _shown(self) -> list[DeviceMemory]:
         return [device.memory for device in self._sampler.snapshot().devices]
@@ -114,8 +122,13 @@ class Panel(Live):
             self._save(self.picture())
         elif time.monotonic() - self._charted_at >= due:
             self._draw(snapshot)
+            news = len(snapshot.explanations) > len(self._saved.explanations)
+            if self._cell_running and (news or snapshot.time > self._saved.time + _SAVE_S):
+                self._save(self.picture())
         elif not changed:
             self._confirm_for(snapshot)
+        if self._cell_running:
+            self._variables.outdate()
         # A busy kernel does not hear that a tab was clicked, so any may be visible.
         self._devices.refresh(visible=self._cell_running or self._shows("Devices"), urgent=False)
 
@@ -161,11 +174,12 @@ class Panel(Live):
                 action()
                 self.refresh()
 
-    def cell_began(self) -> None:
+    def cell_began(self, cell: str = "") -> None:
+        """`cell` is the same for each run of one cell."""
         with self._acting:
             super().cell_began()
         self._devices.message.value = self._variables.message.value = ""
-        self._sampler.cell_began()
+        self._sampler.cell_began(cell)
 
     def cell_ended(self) -> None:
         with self._acting:
@@ -186,13 +200,15 @@ class Panel(Live):
             recent = time.monotonic() - self._charted_at < self._chart_cost / _BURST_SHARE
             new_charts = always or not (same and recent)
             self._charts_behind = not new_charts
-            if due := new_charts or not figures(snapshot) == self._drawn == self._saved:
+            if due := new_charts or not figures(snapshot) == self._drawn == figures(self._saved):
                 self._draw(snapshot, new_charts=new_charts)
             if always and self._cards.value == sent:  # Colab drops what a thread sends
                 self._cards.send_state("value")
             self._devices.refresh(visible=self._shows("Devices"), urgent=new_charts)
         if self._shows("Variables"):  # a search takes too long to run after each cell unseen
             self._variables.refresh()
+        else:
+            self._variables.outdate()
         self._timings.refresh()
         return due
 
@@ -206,7 +222,7 @@ class Panel(Live):
         frame = self._frame
         if self._paused_at:
             frame = compose(self._sampler.snapshot(), HISTORY, self._window.value or None)
-        self._saved = self._drawn
+        self._saved = frame.snapshot
         return frame
 
     def close(self) -> None:
