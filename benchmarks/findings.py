@@ -53,6 +53,7 @@ def child(tool, plants):
     import nbgpu
 
     sys.path.append("site-packages")
+    os.environ.pop("LOCAL_RANK", None)  # from TraceML's launcher; the stand-in has no NCCL
     for device in (1, 0):
         torch.ones(1, device=device) + 1
     for plant in plants:

@@ -1,4 +1,4 @@
-"""What shipped_kernels.py and tiles.py share: a layer's calls in nbgpu and its peers, and a fair race."""
+"""What the kernels' benchmarks share: a layer's calls in nbgpu and its peers, and a fair race."""
 
 import ctypes
 import math
