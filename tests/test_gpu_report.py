@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import harness
+import nbgpu
+
 SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu-report"
 MAIN = "if __name__ == '__main__':\n    "
 
@@ -42,6 +45,7 @@ def test_it_carries_on_past_a_failure_and_a_hang(report, tmp_path):
         "benchmarks/a.py": MAIN + "raise SystemExit('no peer')",
         "benchmarks/b.py": MAIN + "print('started'); __import__('time').sleep(600)",
         "benchmarks/c.py": MAIN + "print(__import__('sys').argv[1])",
+        "benchmarks/findings.py": MAIN + "raise SystemExit('only for the stand-in')",
         "benchmarks/shared.py": "raise SystemExit('not a script')",
     }
     done = report(files, "out", "--only", "benchmarks", limit=15)
@@ -70,6 +74,14 @@ def test_a_rehearsal_says_so_and_counts_the_gpu_tests(report, machine):
     )
     done = report({"tests/test_it.py": tests}, "--only", "tests", machine=machine("single"))
     assert "rehearsal on the stand-in" in done.stdout and "1 failed, 1 passed" in done.stdout
+
+
+@pytest.mark.torch
+def test_the_training_part_agrees_with_pytorch_on_the_stand_in(machine, environment, tmp_path):
+    program, trace = [Path(__file__).with_name("train.py")], tmp_path / "training.json.gz"
+    output = harness.run_script(str(trace), environment(machine("single")), tmp_path, program)
+    assert "of PyTorch's figures, peak 100.0%" in output.splitlines()[-1]
+    assert nbgpu.read_trace(trace).steps.count == 40
 
 
 def test_a_folder_that_cannot_be_written_is_one_message(report):
