@@ -8,8 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import median_low
 from typing import NamedTuple
 
+from nbgpu.analysis.parts import OTHER
 from nbgpu.analysis.replay import Block, Replay
 from nbgpu.record.source import Line
 
@@ -29,7 +31,7 @@ class Floor(NamedTuple):
 
 class Cause(NamedTuple):
     growth: int  # of all the lines that grow
-    block: Block  # the latest from the one that grows most
+    block: Block  # a typical one from the line that grows most
     concatenates: bool
     addresses: list[int]  # of that line's blocks that were still alive
 
@@ -40,6 +42,7 @@ class Leak:
 
     line: Line | None = None
     layer: str | None = None
+    role: str = OTHER
     holder: str | None = None  # as in "net.kept"
     concatenates: bool = False  # one array is replaced by a larger one, as a cache is
     steps_left: int | None = None  # until the peak no longer fits
@@ -95,19 +98,24 @@ def cause(replay: Replay, steps: Sequence[int]) -> Cause | None:
     blocks = [block for block in replay.blocks if block.address >= 0]
     by_line: defaultdict[Line | None, list[tuple[Block, int]]] = defaultdict(list)
     seen: Counter[Line | None] = Counter()
+    sums = []
     for step in steps:
-        gains = _gains(blocks, step).items()
-        seen.update({block.line for block, _ in gains})
-        for block, size in gains:
+        gains = _gains(blocks, step)
+        sums.append(sum(gains.values()))
+        seen.update({block.line for block in gains})
+        for block, size in gains.items():
             by_line[block.line].append((block, size))
     totals = {line: sum(size for _, size in gains) for line, gains in by_line.items()}
     totals = {line: size for line, size in totals.items() if size > 0 and seen[line] == len(steps)}
     if not totals:
         return None
     found = by_line[max(totals, key=totals.__getitem__)]
-    largest, size = max(found, key=lambda gain: gain[1])
-    addresses = [block.address for block, _ in found if not (block.freed and block.freed.detail)]
-    return Cause(sum(totals.values()) // len(steps), largest, size < largest.size, addresses)
+    # Medians leave out what one step makes for good. Rounding can hide a small gain in most.
+    largest = sorted(found, key=lambda gain: -gain[1])[: len(steps)]
+    block, size = largest[(len(steps) - 1) // 2]
+    addresses = [each.address for each, _ in found if not (each.freed and each.freed.detail)]
+    growth = max(0, median_low(sums)) or sum(totals.values()) // len(steps)
+    return Cause(growth, block, size < block.size, addresses)
 
 
 def growth(found: Cause | None, floors: Sequence[Floor], *, listed: bool) -> tuple[int, bool]:

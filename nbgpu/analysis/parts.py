@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from nbgpu.analysis.replay import Block, Replay
 from nbgpu.frameworks import arrays
+from nbgpu.frameworks.arrays import Description
 from nbgpu.frameworks.capture import Tensor
 from nbgpu.frameworks.landmarks import BACKWARD, DATA, FORWARD, OPTIMIZER
 
@@ -57,7 +58,7 @@ class LayerMemory:
     size: int
 
 
-def _role(block: Block, replay: Replay) -> str:
+def role_of(block: Block, replay: Replay) -> str:
     """Go by what the library says of a block, or else by the phases of its birth and death."""
     made, freed = block.made, block.freed
     if block.description and block.description.role in _DESCRIBED:
@@ -79,17 +80,13 @@ def _role(block: Block, replay: Replay) -> str:
 
 def _shape(block: Block, uses: Iterable[Tensor]) -> tuple[tuple[int, ...] | None, str | None]:
     """The profiler gives no shape for an allocation, so take the first use of most of it."""
-    if block.description:
-        return block.description.shape, block.description.dtype
-    began, ended = (
-        block.made.time if block.made else 0,
-        block.freed.time if block.freed else math.inf,
-    )
-    for use in uses:
-        bits = re.search(r"\d+", use.dtype)
-        size = math.prod(use.shape) * (int(bits[0]) // 8 if bits else 1)
-        if began <= use.time <= ended and block.holds(size):
-            return use.shape, use.dtype
+    began = block.made.time if block.made else 0
+    ended = block.freed.time if block.freed else math.inf
+    described: list[Description | Tensor] = [block.description] if block.description else []
+    for each in described + [use for use in uses if began <= use.time <= ended]:
+        bits = re.search(r"\d+", each.dtype)
+        if block.holds(math.prod(each.shape) * (int(bits[0]) // 8 if bits else 1)):
+            return each.shape, each.dtype
     return None, None
 
 
@@ -103,15 +100,20 @@ def _alive(replay: Replay, index: int) -> list[Block]:
     return found
 
 
-def live_at(replay: Replay, index: int, peak: int, tensors: Iterable[Tensor]) -> list[LiveMemory]:
-    """Return what was alive at an index, largest first, and adding up to the whole run's peak."""
+def live_at(
+    replay: Replay, index: int, peak: int, tensors: Iterable[Tensor], rest: str = OTHER
+) -> list[LiveMemory]:
+    """Return what was alive at an index, largest first, and adding up to the whole run's peak.
+
+    `rest` is the role of what that peak has besides.
+    """
     uses = defaultdict(list)
     for tensor in tensors:
         uses[tensor.address].append(tensor)
     alike: defaultdict[LiveMemory, list[int]] = defaultdict(list)
     for block in _alive(replay, index):
         shape, dtype = _shape(block, uses[block.address])
-        role = _role(block, replay)
+        role = role_of(block, replay)
         kind = LiveMemory(EARLIER, 0, role=role, shape=shape, dtype=dtype)
         if (made := block.made) and made.line:
             layer, operator = made.layers[-1] if made.layers else None, made.operator or None
@@ -121,7 +123,7 @@ def live_at(replay: Replay, index: int, peak: int, tensors: Iterable[Tensor]) ->
     found = [replace(kind, size=sum(sizes), count=len(sizes)) for kind, sizes in alike.items()]
     level = replay.levels[index]
     found.append(LiveMemory(EARLIER, level - sum(each.size for each in found), role=OTHER))
-    found.append(LiveMemory(OUTSIDE, peak - level, role=OTHER))
+    found.append(LiveMemory(OUTSIDE, peak - level, role=rest))
     return sorted((each for each in found if each.size > 0), key=lambda each: -each.size)
 
 

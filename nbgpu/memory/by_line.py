@@ -122,8 +122,12 @@ class ByLine:
         change = replace(change, notes=(*change.notes, *left_out(run)), failed=self._failed(error))
         if not self._keys or peak is None:
             return replace(change, notes=(*change.notes, _NO_POOL))
+        if len(run.step_ends) > (run.step_kind == FORWARD):
+            change = self._with_growth(replace(change, steps=len(run.step_ends)), devices)
         index = replay.peak_index(in_detail=True)
-        live = parts.live_at(replay, index, peak, run.tensors)
+        leaked = change.kept * 2 >= peak - replay.levels[index]
+        rest = change.leak.role if change.leak and leaked else parts.OTHER
+        live = parts.live_at(replay, index, peak, run.tensors, rest)
         change = replace(
             change,
             lines=self._lines(),
@@ -134,8 +138,6 @@ class ByLine:
             curve=replay.curve(),
             trains=replay.trains,
         )
-        if len(run.step_ends) > (run.step_kind == FORWARD):
-            change = self._with_growth(replace(change, steps=len(run.step_ends)), devices)
         # A later step can be higher by some rounding. The detail still tells of the peak.
         if change.growth or replay.levels[index] < _SAME_PEAK * peak:
             index = replay.peak_index(in_detail=False)
@@ -210,7 +212,7 @@ class ByLine:
             return change
         device = max(change.devices, key=lambda each: each.delta)
         reading = next(each for each in devices if each.uuid == device.uuid)
-        room = room_on(reading, device.start + device.delta)
+        room = room_on(reading, device.start + device.delta, device.libraries)
         first = (
             level for level, at in zip(replay.levels, replay.contexts, strict=True) if not at.step
         )
@@ -221,6 +223,7 @@ class ByLine:
                 leak,
                 line=made.line,
                 layer=made.layers[-1] if made.layers else None,
+                role=parts.role_of(found.block, replay),
                 holder=path_to(found.addresses, device.uuid, self._variables),
                 concatenates=found.concatenates,
             )

@@ -66,3 +66,8 @@ class MemoryChange(Measurement):
     detailed: tuple[int, ...] | None = None  # the steps in detail, unless that covers the whole run
     floors: tuple[tuple[int, int], ...] = field(default=(), repr=False)  # steps, and use after each
     curve: tuple[Point, ...] = field(default=(), repr=False)
+
+    @property
+    def kept(self) -> int:
+        """About how much all the steps kept."""
+        return (self.growth or 0) * (self.steps or 0)

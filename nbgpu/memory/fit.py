@@ -67,12 +67,13 @@ class Fit(Measurement):
 class _Device:
     """The runs on one device, and the room there."""
 
-    def __init__(self, uuid: str, start: int, within: int | None) -> None:
-        self.uuid, self.start = uuid, start
+    def __init__(self, first: DeviceChange, within: int | None) -> None:
+        self.uuid, self.start = first.uuid, first.start
         self.runs: dict[int, curves.Run] = {}
         self.curves: tuple[Curve, ...] = ()
-        reading = next(each for each in memory_usage() if each.uuid == uuid)
-        found, usable = room_on(reading, start), 1 if uuid == CPU else 1 - _SPARE
+        reading = next(each for each in memory_usage() if each.uuid == self.uuid)
+        found = room_on(reading, reading.in_use or self.start, first.libraries)
+        usable = 1 if self.uuid == CPU else 1 - _SPARE
         if found is None:
             raise UsageError("The driver does not say how much memory is free.")
         self.label, self.here = reading.label, int(found.size * usable)
@@ -80,7 +81,7 @@ class _Device:
         self.limit: Limit = "limit" if found.capped else "free"
         if within is not None:
             pools = (reading.in_use or 0) + (reading.cached or 0)
-            context = 0 if uuid == CPU else max(0, (reading.own or 0) - pools)
+            context = 0 if self.uuid == CPU else max(0, (reading.own or 0) - pools)
             self.room, self.limit = max(0, int((within - context) * usable)), "within"
 
     def peak(self, size: int) -> int:
@@ -115,7 +116,7 @@ class _Device:
             return min(self.goal, curves.largest_within(self.curves, self.here))
         cheap = curves.largest_within(self.curves, self.peak(min(self.runs)) + _MOST_ON_HOST)
         safe = curves.largest_within(self.curves, (self.start + self.here) / 2)
-        return min(max(min(cheap, self.goal), 4 * min(self.runs)), safe)
+        return min(max(cheap, 4 * min(self.runs)), self.goal, safe)
 
     def retreat(self, size: int, times: int) -> None:
         """A size that should have fitted ran out."""
@@ -196,7 +197,7 @@ class Search:
         self._changes[size] = change
         for each in pooled:
             if each.uuid not in self._devices:
-                self._devices[each.uuid] = _Device(each.uuid, each.start, self._within)
+                self._devices[each.uuid] = _Device(each, self._within)
             self._devices[each.uuid].add(size, each, lines.levels(each.uuid))
         self._trials.append(Trial(size, self._tightest.peak(size)))
 

@@ -1,6 +1,7 @@
 """What the whole process holds, and how much more it may take."""
 
 import sys
+from collections.abc import Collection
 from typing import NamedTuple
 
 from nbgpu import frameworks
@@ -30,16 +31,14 @@ def resident() -> PoolStats:
     return PoolStats(PROCESS, CPU, host.resident(), None, resident_record())
 
 
-def room_on(device: DeviceMemory, in_use: int) -> Room | None:
+def room_on(device: DeviceMemory, in_use: int, libraries: Collection[str]) -> Room | None:
     """Other processes keep what they have now."""
     if device.free is None:
         return None
     size = device.free + in_use + (device.cached or 0)
-    there = [
-        adapter
-        for adapter in frameworks.loaded(Pooled)
-        if any(pool.device == device.uuid and pool.reserved for pool in adapter.pools())
-    ]
+    if device.uuid == CPU:
+        return Room(size, False)
+    there = [each for each in frameworks.loaded(Pooled) if each.name in libraries]
     limits = frameworks.ask(there, lambda adapter: adapter.limit(device.uuid))
     limit = min(filter(None, limits.values()), default=size)
     return Room(min(size, limit), limit < size)

@@ -10,6 +10,7 @@ import sys
 import weakref
 from array import array
 from functools import partial
+from itertools import pairwise
 from threading import get_ident
 from time import perf_counter
 from types import FrameType
@@ -19,7 +20,16 @@ from nbgpu.frameworks import LIBRARIES
 from nbgpu.frameworks.landmarks import BACKWARD, COMPILED, IMPORTING, MODULE, PROFILER, batch_of
 from nbgpu.record.layers import Layers
 from nbgpu.record.source import SourceFile
-from nbgpu.record.stacks import NOWHERE, UNFOLLOWED, UNKNOWN, Code, Places, Reader, frames
+from nbgpu.record.stacks import (
+    NOWHERE,
+    UNFOLLOWED,
+    UNKNOWN,
+    Code,
+    Places,
+    Reader,
+    drop_copied_locals,
+    frames,
+)
 
 TRIVIAL_S = 2.5e-6  # a quicker line has called no operator and launched nothing
 HOT_LINES = 200  # trivial ones in a row, after which a loop is left alone
@@ -121,6 +131,10 @@ class Follower:
         kept = holder in (self._tracer, _IGNORE) or unseen
         if kept or not holder:
             sys.settrace(self.other)
+        if sys.version_info < (3, 11) and not self.other:
+            for caller, called in pairwise(frames(sys._getframe())):
+                if caller.f_trace and called.f_globals is not globals():
+                    drop_copied_locals(caller)
         self._stale |= self._ranges
         self._note(perf_counter() if kept else self._since, UNKNOWN)
         return kept

@@ -1,10 +1,19 @@
 """Names the modules that a run calls, as their model names them."""
 
+import re
 import weakref
 from types import FrameType
 from typing import Any
 
+from nbgpu.record.stacks import drop_copied_locals
+
 _CALLERS_SEARCHED = 3
+_INDEX = re.compile(r"(?<![^.])\d+(?=\.|$)")
+
+
+def in_any_block(name: str) -> str:
+    """Return the name that repeated blocks share, as `blocks.*.up`. Only one index is folded."""
+    return _INDEX.sub("*", name, count=1)
 
 
 class Layers:
@@ -31,6 +40,7 @@ class Layers:
             frame = frame and frame.f_back
             if frame and frame.f_code.co_varnames[:1] == ("self",):
                 owner = frame.f_locals.get("self")
+                drop_copied_locals(frame)
                 parts = base.modules(owner) if issubclass(type(owner), base) else ()
                 if any(each is module for each in parts):
                     module = owner

@@ -3,6 +3,8 @@
 The user's code is whatever has source outside the standard library and the installed packages.
 """
 
+import ctypes
+import inspect
 import os
 import sys
 import sysconfig
@@ -20,6 +22,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 # What these do is better told by the line that called them.
 _PLUMBING = {"nbgpu", "numpy", *LIBRARIES, *sys.stdlib_module_names}
 _MOST_LINES = 32  # in a place; only recursion goes deeper
+_COPYS_OWN_REFERENCES = 3  # the frame's, a variable and an argument
 NOWHERE, UNKNOWN = 0, -1  # as numbers of places: outside the user's code, and not followed
 UNFOLLOWED = "unfollowed"  # the activity in a hot loop that the follower leaves alone
 
@@ -111,6 +114,18 @@ def _number(frame: FrameType) -> int:
         return number
     before = [n for start, _, n in frame.f_code.co_lines() if n and start <= frame.f_lasti]
     return before[-1] if before else frame.f_code.co_firstlineno
+
+
+def drop_copied_locals(frame: FrameType) -> None:
+    """Before Python 3.13, `f_locals` leaves a copy that keeps old arrays alive, and raises a peak.
+
+    In 3.10 so does tracing, and a frame must not come here from its own event.
+    """
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        copy = frame.f_locals
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)  # or events renew it
+        if sys.getrefcount(copy) <= _COPYS_OWN_REFERENCES:  # else the user holds `locals()`
+            copy.clear()
 
 
 class Reader:

@@ -1,6 +1,6 @@
 """The change and the peak over a cell: one line a device and, by line, what the peak is made of."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,8 +8,10 @@ import numpy as np
 from nbgpu.analysis.leaks import Leak
 from nbgpu.analysis.parts import OUTSIDE, LiveMemory
 from nbgpu.analysis.replay import LineMemory
+from nbgpu.frameworks.base import CPU
 from nbgpu.frameworks.landmarks import OTHER
 from nbgpu.memory.change import DeviceChange, FailedRequest, MemoryChange
+from nbgpu.record.layers import in_any_block
 from nbgpu.record.source import Line
 from nbgpu.report.blocks import (
     BLUE,
@@ -40,10 +42,12 @@ from nbgpu.result import layout
 from nbgpu.units import MIB, format_size, plural, quoted
 
 _NOTICEABLE = 16 * MIB
+_OWN_RAM = 64 * MIB  # what the recording itself may take
 _FRAGMENTED = 0.25  # of the peak
+_MOSTLY_KEPT, _NEGLIGIBLE = 0.25, 0.001  # of the peak
 _VISIBLE = 0.02  # of the peak, in a chart
 _HARMLESS_STEPS = 10**7  # until a leak fills the device
-_ROWS, _ROWS_AT_PEAK, _SOURCE_WIDTH = 30, 6, 64
+_ROWS, _ROWS_AT_PEAK, _MOST_LAYERS, _SOURCE_WIDTH = 30, 6, 8, 64
 _ROLE_COLOURS = BLUE, GREEN, PINK, ORANGE, SKY, GREY
 _UNKNOWN = (
     "The change is unknown: the driver gives no figure for this kernel, "
@@ -68,7 +72,8 @@ def _device(change: DeviceChange) -> Paragraph:
         detail.append(f"{format_size(change.start)} at the start")
     if change.reserved and change.reserved - change.peak >= _NOTICEABLE:
         detail.append(f"{format_size(change.reserved)} reserved")
-    if change.process_delta is not None and abs(change.process_delta - change.delta) >= _NOTICEABLE:
+    least = _OWN_RAM if change.uuid == CPU else _NOTICEABLE
+    if change.process_delta is not None and abs(change.process_delta - change.delta) >= least:
         detail.append(f"whole process {signed(change.process_delta)}")
     figures = Strong(f"{signed(change.delta)}, peak {_peak(change)}")
     return Paragraph(Words(f"{title(change.label)}:"), figures, Muted(f"({'; '.join(detail)})"))
@@ -110,14 +115,16 @@ def _moment(change: MemoryChange) -> str:
         return ""
     phase = f" in {change.phase}" if change.phase not in (None, OTHER) else ""
     near = "in" if change.phase else "near"  # outside the detail, not every step is read
-    step = f" {near} step {change.step:,} of {change.steps:,}," if change.step else ""
+    counted = change.step and change.steps != 1
+    step = f" {near} step {change.step:,} of {change.steps:,}," if counted else ""
     what = "peak" if change.exact else "highest seen"
     return f"The {what} came{step}{phase} {at_line(change.line)}."
 
 
 def roles(change: MemoryChange) -> Paragraph:
     """Return a bar of the roles and their sizes, unless all is of one unknown kind."""
-    sizes = [(size, role) for role, size in change.roles.items() if size]
+    least = _NEGLIGIBLE * (change.peak or 0)
+    sizes = [(size, role) for role, size in change.roles.items() if size > least]
     if all(role == "other" for _, role in sizes):
         return Paragraph()
     shares = [size / (change.peak or 1) for size in change.roles.values()]
@@ -129,8 +136,7 @@ def roles(change: MemoryChange) -> Paragraph:
 
 
 def _kept(change: MemoryChange) -> float:
-    """Return the share of the peak that the steps' growth makes up."""
-    return (change.growth or 0) * (change.steps or 0) / (change.peak or 1)
+    return change.kept / (change.peak or 1)
 
 
 def _leak(change: MemoryChange, leak: Leak) -> tuple[str, str]:
@@ -168,7 +174,7 @@ def _findings(change: MemoryChange) -> Iterator[Sequence[str]]:
     if (leak := change.leak) and (leak.concatenates or (leak.steps_left or 0) < _HARMLESS_STEPS):
         yield _leak(change, leak)
     yield from _fragmentation(change)
-    if _kept(change) < 0.5:  # or the parts are those of the leak
+    if _kept(change) < _MOSTLY_KEPT:  # or the parts are those of the leak
         yield from advice(change)
 
 
@@ -211,33 +217,21 @@ def _allocators(change: MemoryChange) -> Table:
 
 
 def _layers(change: MemoryChange) -> Table:
-    """Layers of one type are added up too, as a deep model's are each small."""
-    parents = {
-        layer.name[:end] for layer in change.layers for end, c in enumerate(layer.name) if c == "."
-    }
-    whole = change.layers[0].name if len(change.layers) > 1 else None
-    types: Counter[str] = Counter()
-    counts: Counter[str] = Counter()
+    groups = defaultdict(list)
     for layer in change.layers:
-        if layer.name not in parents and layer.name != whole:
-            types[layer.type] += layer.size
-            counts[layer.type] += 1
-    found = [
-        (size, f"all {counts[kind]}", kind) for kind, size in types.items() if counts[kind] > 1
-    ]
-    found += [
-        (layer.size, layer.name, layer.type) for layer in change.layers if layer.name != whole
-    ]
+        groups[in_any_block(layer.name), layer.type].append(layer)
+    sizes = {key: sum(layer.size for layer in group) for key, group in groups.items()}
     rows: list[list[Cell]] = [
-        [format_size(size), _share(size, change), kind, Code(name)]
-        for size, name, kind in sorted(found, key=lambda row: -row[0])
+        [
+            format_size(size),
+            _share(size, change),
+            f"{len(group)} × {kind}" if len(group := groups[name, kind]) > 1 else kind,
+            Code(name if len(group) > 1 else group[0].name),
+        ]
+        for (name, kind), size in sorted(sizes.items(), key=lambda item: -item[1])
     ]
-    return Table(
-        ["At the peak", "", "Type", "Layer, with its children"],
-        rows,
-        right=(0,),
-        shown=_ROWS_AT_PEAK,
-    )
+    header = ["At the peak", "", "Type", "Layer, with its children"]
+    return Table(header, rows, right=(0,), shown=_MOST_LAYERS)
 
 
 def _tensors(change: MemoryChange) -> Table:
@@ -260,7 +254,7 @@ def _tensors(change: MemoryChange) -> Table:
 def _shows_process(change: MemoryChange) -> bool:
     """On the host, NumPy and Python itself are in the resident set only."""
     uncounted = ((line.process_delta or 0) - max(0, line.delta) for line in change.lines)
-    return max(uncounted, default=0) >= max(4 * _NOTICEABLE, (change.peak or 0) // 2)
+    return max(uncounted, default=0) >= max(_OWN_RAM, (change.peak or 0) // 2)
 
 
 def _lines(change: MemoryChange) -> Table:
@@ -271,7 +265,8 @@ def _lines(change: MemoryChange) -> Table:
         return line.peak == change.peak, (line.number, line.source) in named, abs(line.delta)
 
     lines = [line for line in change.lines if not line.function or line.delta or any(weight(line))]
-    first, process = set(sorted(lines, key=weight, reverse=True)[:_ROWS]), _shows_process(change)
+    shown = _ROWS // 3 if change.layers else _ROWS  # the parts have said most of it
+    first, process = set(sorted(lines, key=weight, reverse=True)[:shown]), _shows_process(change)
     rows: list[list[Cell]] = [
         [
             _place(line),
@@ -287,7 +282,7 @@ def _lines(change: MemoryChange) -> Table:
         for line in sorted(lines, key=lambda line: line not in first)
     ]
     header = ["Line", "Hits", "Change", *["Process"] * process, "Peak", "", "Source"]
-    return Table(header, rows, right=range(len(header) - 2), shown=_ROWS)
+    return Table(header, rows, right=range(len(header) - 2), shown=shown)
 
 
 def _covered(steps: Sequence[int]) -> str:
@@ -302,10 +297,8 @@ def _unexplained(change: MemoryChange) -> Iterator[str]:
     share = outside / (change.peak or 1)
     if change.detailed is None and not change.exact:
         yield "Not every allocation was seen: a line's peak may be higher, and parts are estimates."
-    elif share > 0.01 and _kept(change) >= share / 2:
-        yield "What the other steps kept counts as other."
-    elif share > 0.01:
-        how = f"Add `--steps {change.step}`" if change.step else "Give its line a cell of its own"
+    elif share > max(0.01, 2 * _kept(change)):
+        how = f"Add `--steps {change.step}`" if change.step else "Measure less at a time"
         yield f"The peak came outside that detail, and counts as other. {how} to take it apart."
 
 

@@ -24,18 +24,16 @@ from nbgpu.units import format_size, plural
 _POINTS = 100
 _BENDS = 1.1  # the cost of the last item, against that of one half way
 _LIMITS = {
-    "free": "what is free on {}",
-    "limit": "the limit on {}",
-    "within": "a device of that size",
-    "fragments": "{}, less what fragmentation took",
+    "free": "that is free for arrays on {}",
+    "limit": "that the limit on {} leaves for arrays",
+    "within": "that a device of the given size has for arrays",
+    "fragments": "that fragmentation leaves for arrays on {}",
 }
 
 
 def _answer(fit: Fit) -> Blocks:
     name, top = f"`{fit.name}`", max(run.size for run in fit.runs if run.peak)
-    room = (
-        f"{format_size(fit.room)} for arrays, from {_LIMITS[fit.limit].format(title(fit.device))}"
-    )
+    room = f"the {format_size(fit.room)} {_LIMITS[fit.limit].format(title(fit.device))}"
     if fit.largest is None and fit.predictable:
         yield Paragraph(
             Strong(f"The peak does not depend on {name}:"),
@@ -49,7 +47,7 @@ def _answer(fit: Fit) -> Blocks:
     elif not fit.largest:
         yield Paragraph(
             Strong(f"No value of {name} fits:"),
-            f"1 needs {format_size(fit.predict(1))}, and there is {room}.",
+            f"1 needs {format_size(fit.predict(1))}, more than {room}.",
         )
     else:
         how = "A run confirmed it" if fit.confirmed else "No run confirmed it"
@@ -81,7 +79,7 @@ def _costs(fit: Fit, largest: int) -> Blocks:
         format_size,
         ticks=["0", f"{end:,}"],
         mark=Mark(index, index, f"{largest:,}"),
-        limit=(fit.room, "room"),
+        limit=(fit.room, f"room for {format_size(fit.room)}"),
         tip=lambda point: f"at {sizes[point]:,}",
     )
 

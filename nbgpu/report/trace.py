@@ -1,6 +1,5 @@
 """A trace: its answer first, then its steps, phases and timeline, and its tables folded."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -8,6 +7,7 @@ from nbgpu.analysis.steps import Steps
 from nbgpu.analysis.tables import AtLine, Layer, Operation, TracedLine
 from nbgpu.analysis.trace import Trace
 from nbgpu.frameworks.capture import HOST
+from nbgpu.record.layers import in_any_block
 from nbgpu.report.blocks import (
     BLUE,
     ORANGE,
@@ -32,7 +32,6 @@ from nbgpu.units import plain, plural
 
 _MOST_LINES, _MOST_LAYERS, _MOST_OPERATIONS, _MOST_STALLS = 12, 10, 8, 5
 _MOST_FOLDED = 60
-_INDEX = re.compile(r"(?<![^.])\d+(?=\.|$)")
 
 
 def _time(own: float | None, with_calls: float | None) -> str:
@@ -110,10 +109,9 @@ def _lines(lines: Sequence[TracedLine]) -> Table:
 
 
 def _layers(layers: Sequence[Layer]) -> Table:
-    """Repeated blocks share a row, as `blocks.*.up`. Only the first index is folded."""
     groups = defaultdict(list)
     for layer in layers:
-        groups[_INDEX.sub("*", layer.name, count=1), layer.type].append(layer)
+        groups[in_any_block(layer.name), layer.type].append(layer)
     sums = {
         key: (sum(each.forward for each in group), sum(each.backward for each in group))
         for key, group in groups.items()

@@ -15,12 +15,12 @@ from nbgpu.analysis.trace import Finding, Trace
 from nbgpu.frameworks.capture import HOST
 from nbgpu.frameworks.landmarks import FORWARD
 from nbgpu.memory.change import MemoryChange
+from nbgpu.record.layers import in_any_block
 from nbgpu.record.source import Line
 
 PHASE, LAYER, HOST_LINE, DEVICE_LINE = "phase", "layer", "line on the host", "line on the device"
 HOST_OPERATION, DEVICE_OPERATION = "operation on the host", "operation on the device"
 ROLE, LAYER_AT_PEAK = IN_BYTES = "role at the peak", "layer at the peak"
-_INDEX = re.compile(r"(?<![^.])\d+(?=\.|$)")
 
 Parts = dict[str, dict[str, float]]  # for each way to split a run, the amount under each name
 
@@ -45,10 +45,6 @@ def _line(line: Line) -> str:
     return f"{inside}: {line.source}" if inside else line.source
 
 
-def _layer(name: str) -> str:
-    return _INDEX.sub("*", name, count=1)
-
-
 class Profile:
     """A trace's steady step or, if it has none in detail, its whole run."""
 
@@ -65,7 +61,7 @@ class Profile:
             seconds = phase.host if phase.device is None else phase.device + (phase.idle or 0)
             yield PHASE, phase.name, seconds
         for layer in trace.layers:
-            yield LAYER, _layer(layer.name), layer.forward + layer.backward
+            yield LAYER, in_any_block(layer.name), layer.forward + layer.backward
         on_device = any(each.kind != HOST for each in self._operations) and not trace.estimated
         by = DEVICE_OPERATION if on_device else HOST_OPERATION
         for each in self._operations:
@@ -118,7 +114,7 @@ class Profile:
 def peak_parts(memory: MemoryChange) -> Parts:
     layers: dict[str, float] = defaultdict(int)
     for layer in memory.layers:
-        layers[_layer(layer.name)] += layer.size
+        layers[in_any_block(layer.name)] += layer.size
     return {ROLE: dict(memory.roles), LAYER_AT_PEAK: layers}
 
 

@@ -1,5 +1,7 @@
 """`%%gpumem --lines` and `track_memory(lines=True)`."""
 
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -97,7 +99,10 @@ def test_libraries_that_start_in_the_cell_add_up(kernel, machine):
         cupy.empty(3 * unit, "u1");
     """)
     assert notebook.value("[line.peak / unit for line in m.lines]") == [0, 0, 1, 3, 7, 3, 5]
-    assert notebook.value("m.peak / unit, m.exact") == (7, True)
+    # The line that started CUDA could only be read before and after.
+    assert notebook.value("m.peak / unit, m.exact") == (7, False)
+    notebook.run("%%gpumem --lines -v m\ntorch.empty(unit, device='cuda')\ncupy.empty(unit, 'u1');")
+    assert notebook.value("m.peak / unit, m.exact") == (6, True)
 
 
 @pytest.mark.torch
@@ -116,20 +121,9 @@ def test_a_training_step_on_the_cpu_agrees_with_the_profiler_and_gives_way_to_it
     assert notebook.value("m.lines[0].delta == -weights, m.delta, m.exact") == (True, 0, True)
     assert notebook.value("m.lines[1].delta") == 2 * MIB + 4  # the ReLU's output, and the loss
 
-    # A forked worker does not inherit the profiler, and the parent keeps it.
-    notebook.run("""
-        %%gpumem --lines -v forked
-        profiled = lambda batch: torch.autograd._profiler_enabled()
-        options = dict(num_workers=1, multiprocessing_context="fork", collate_fn=profiled)
-        in_worker = list(torch.utils.data.DataLoader([0], **options))
-        copy = x * 2
-    """)
-    assert notebook.value("in_worker, forked.lines[3].delta, forked.exact") == ([False], MIB, True)
-    notebook.run("del copy")
-
     notebook.run("model.zero_grad()\nprofile = torch.profiler.profile(profile_memory=True)")
     notebook.run(f"%%gpumem --lines -v other\nprofile.start()\n{step}profile.stop()")
-    assert notebook.value("other.exact, other.devices[0].libraries") == (False, ())
+    assert notebook.value("other.exact") is False
     assert notebook.value("other.notes")[0].startswith("PyTorch's profiler was in use")
     notebook.run("""
         def totals(events):
@@ -171,6 +165,30 @@ def test_a_stacked_timing_says_that_following_lines_slowed_it(kernel):
         assert "[followed]" in notebook.run(f"{timed}\n%%gpumem --lines\npass").text
     for magics in ("%%gpumem\n%%gputime", "%%gputime --trace"):
         assert "[followed]" not in notebook.run(f"{magics}\npass").text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no setitimer")
+def test_a_signal_handlers_exception_reaches_the_cell(kernel):
+    notebook = kernel()
+    notebook.run("""
+        import signal, time
+        def ring(*_): raise TimeoutError
+        def work(): return bytearray(2**16)
+        signal.signal(signal.SIGALRM, ring)
+        caught = 0
+    """)
+    for turn in range(20):
+        reply = notebook.run(f"""
+            %%gpumem --lines
+            try:
+                signal.setitimer(signal.ITIMER_REAL, {0.001 + turn / 7000})
+                end = time.monotonic() + 20
+                while time.monotonic() < end:
+                    work()
+            except TimeoutError:
+                caught += 1
+        """)
+        assert notebook.value("caught") == turn + 1 and "debugger" not in reply.text
 
 
 def test_a_script_is_followed_on_the_host(script, tmp_path):

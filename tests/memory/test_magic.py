@@ -17,6 +17,17 @@ MISTAKES = {
     "%gpumem vars --budget soon": "Cannot read 'soon'",
     "%gpumem -o": "gives no result",
     "%gpumem plot": "no timeline yet",
+    "%gpumem --fit n": "on its first line",
+    "%%gpumem --steps 3\nran = True": "--steps goes with --lines",
+    "%%gpumem --lines --steps x\nran = True": "Cannot read 'x' as steps",
+    "%%gpumem --within 1GB\nran = True": "--within goes with --fit",
+    "%%gpumem --fit n --within much\nran = n": "Cannot read 'much'",
+    "%%gpumem --fit n --lines\nran = n": "do not go together",
+    "%%gpumem --fit a.b\nran = True": "the name of a variable",
+    "%%gpumem --fit n\nran = True": "no variable called 'n'",
+    "%%gpumem --fit n\nn = ran = 1": "sets `n` itself",
+    "%%gpumem --fit In\nran = True": "`In` is a list",
+    "%%gpumem --fit n\nran = n": "No array",
     "%%gpumem vars\nran = True": "takes only -o",
 }
 HOOKS = "{k: len(v) for k, v in get_ipython().events.callbacks.items()}"

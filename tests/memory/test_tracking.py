@@ -204,6 +204,24 @@ def test_torchs_peak_is_exact_on_every_run_and_its_counters_are_left_alone(gpu_n
     assert "peak unknown" in reply.text and not notebook.value("m.exact")
 
 
+@pytest.mark.torch
+def test_no_peak_is_lost_to_a_reset_or_made_up_of_two_moments(gpu_notebook):
+    notebook = gpu_notebook({"devices": [{}, {}]}, TORCH)
+    assert not notebook.value("torch.cuda.is_initialized()")
+    notebook.run("%%gpumem -v m\ntake(4)\ntorch.cuda.reset_peak_memory_stats()\nx = take(1)\ndel x")
+    assert notebook.value(FIGURES) == (0, 4 * GIB, True)
+
+    in_turn = "take(1)\nwith torch.cuda.device(1): take(1)"
+    for _ in range(2):
+        reply = notebook.run(f"%%gpumem -v m\n{in_turn}")
+        assert notebook.value(FIGURES) == (0, GIB, False) and "at least 1.0 GiB" in reply.text
+        assert (
+            notebook.value("[(each.peak, each.exact) for each in m.devices]") == [(GIB, True)] * 2
+        )
+    notebook.run(f"%%gpumem --lines -v m\n{in_turn}")
+    assert notebook.value(FIGURES) == (0, GIB, True)
+
+
 @pytest.mark.cupy
 def test_an_interrupt_as_a_tracked_cell_starts_leaves_nothing_behind(gpu_notebook):
     notebook = gpu_notebook()

@@ -74,6 +74,12 @@ class Adapter(Timed, Pooled, Searchable, Bindable):
         in_use, reserved = stats["bytes_in_use"], stats.get("pool_bytes")
         return PoolStats(self.name, uuid, in_use, reserved, stats.get("peak_bytes_in_use"))
 
+    def limit(self, device: str) -> int | None:
+        gpus = [each for each in self.library.local_devices() if each.platform == "gpu"]
+        stats = next(each.memory_stats() for each in gpus if _identify(each) == device)
+        limit: int | None = stats.get("bytes_limit")
+        return limit
+
     def can_poll(self) -> bool:
         return True
 

@@ -91,12 +91,8 @@ class TorchPools(Pooled, TorchArrays):
             return [each for each in found if issubclass(type(each), torch.Tensor)]
 
         saved = tensors(chain(*self.saved_in(map(self.graph, tensors(values)))))
-        described = {
-            at: each._replace(role=ACTIVATIONS) for at, each in self.describe(saved).items()
-        }
-        for address, each in self.describe(values).items():
-            if each.role or address not in described:
-                described[address] = each
+        graphs = {at: each._replace(role=ACTIVATIONS) for at, each in self.describe(saved).items()}
+        described = graphs | self.describe(values)
         held = {}
         for tensor in tensors(
             [*values, *saved, *(each for v in values for _, each in self.roles(v))]
