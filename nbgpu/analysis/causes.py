@@ -177,7 +177,9 @@ def _stalls(idle: Idleness) -> Iterator[Cause]:
             "empty-cache": waited - idle.busy - idle.set_up,
             "uploads": events.cover(pageable),
         }.get(id, Cover())
-        overlap = min(((waited & idle.busy) - own).total / count, max(idle.steady - idle.held, 0))
+        hidden = float(idle.hidden_waiting[idle.by_place(waited) > 0].sum())
+        overlap = ((waited & idle.busy) - own).total / count + hidden
+        overlap = min(overlap, max(idle.steady - idle.held, 0))
         by_line: Counter[Line] = Counter()
         for wait, line, _ in found:
             by_line[line] += events.length[wait]
@@ -189,7 +191,7 @@ def _stalls(idle: Idleness) -> Iterator[Cause]:
             times = sum(begins[wait] for wait, at, _ in found if at == line) / count
             others = len([s for s in by_line.values() if s >= by_line[line] / 10]) - 1
             facts = {"times": times, "others": others, "copy": copy}
-            facts["waited"] = by_line[line] / count
+            facts["waited"] = by_line[line] / count + hidden
             facts["call"] = events.texts[events.operator[wait] or events.name[wait]]
             if place.lines[-1:] != (line,):
                 place = place._replace(library=line)
@@ -203,7 +205,8 @@ def launching(idle: Idleness, named: float) -> Cause:
     each = len(kernels) / unit.counts[0]
     compiling = idle.where(lambda place: place.activity == COMPILING or place.phase == DATA)
     apart = float((idle.host * idle.exposed)[compiling].sum())
-    unnamed = idle.steady - idle.held - idle.one_off - max(named, apart)
+    # What is idle only because of a stall is the stall's.
+    unnamed = idle.steady - max(idle.held, idle.waiting) - idle.one_off - max(named, apart)
     gaps = unit.detail - idle.busy
     long = np.sum(lengths := gaps.ends - gaps.starts, where=lengths > TIME_SLICE_S) / unit.counts[0]
     unnamed = min(unnamed, gaps.total / unit.counts[0] - float(long))

@@ -80,6 +80,7 @@ class Idleness:
         self.host_later *= min(1.0, unit.mean / (self.host_later.sum() or 1))
         self.pauses = self._pauses()
         self.exposed = self._exposed()
+        self.waiting, self.hidden_waiting = self._waiting()
 
     def by_place(self, cover: Cover, *, gross: bool = False) -> Times:
         """Return the host's time at each place. Only `gross` time includes nbgpu's own."""
@@ -123,6 +124,22 @@ class Idleness:
             for each in (self.starved, self.in_detail, self.host_later)
         )
         return np.where(seen > SEEN_SHARE * usual, starved / np.maximum(seen, 1e-12), 1.0)
+
+    def _waiting(self) -> tuple[float, Times]:
+        """Return the host's wait for the device in a steady unit, and what the detail hides of it.
+
+        A followed host is slower, so it comes to its stalls later than the samples say it does.
+        """
+        events, unit = self.recording.events, self.unit
+        waits = events.cover(events.of(WAIT)) & unit.detail
+        own = self.by_place(waits, gross=True) / unit.counts[0]
+        waited, seen, usual = (
+            self.pooled(each, lambda place: place.blamed)
+            for each in (own, self.in_detail, self.host)
+        )
+        more = np.where(waited > SEEN_SHARE * seen, np.maximum(usual - seen, 0), 0)
+        hidden = more * own / np.maximum(waited, 1e-12)
+        return float(own.sum() + hidden.sum()), hidden
 
     def cost(self, chosen: Numbers) -> float:
         """Return how long the device waits for some pauses, in a step on average."""

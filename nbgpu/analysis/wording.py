@@ -142,7 +142,7 @@ def _words(cause: Cause, unit: Unit) -> tuple[str, str]:
                 return text, "Use autocast with float16."
             return text, 'Use autocast with bfloat16, or `set_float32_matmul_precision("high")`.'
     what = {"reads": "for a result", "uploads": "to upload", "empty-cache": "to free memory"}[id]
-    often = f"{plural(round(times), 'time') if times >= 1.5 else 'once'}{each}"
+    often = {0: "once", 1: "once", 2: "twice"}.get(round(times), f"{times:,.0f} times") + each
     also = f", and at {plural(facts['others'], 'more line')}" * bool(facts["others"])
     text = f"The host waits {what} {often} ({duration(facts['waited'])}){at}{also}."
     return text, _stall_advice(cause)

@@ -117,6 +117,20 @@ def test_a_stall_in_a_library_has_its_file_and_the_advice_its_setting(shell):
     assert shell.value("t.trace.stalls[0].file").endswith("transformers/trainer.py")
 
 
+def test_launches_that_only_a_stall_exposes_are_not_blamed(shell):
+    shell.run("""
+        def train(x=torch.ones(1, device="cuda")):
+            for _ in range(12):
+                for _ in range(3000):
+                    x + 1
+                standin.enqueue(200)
+                x.item()
+                nbgpu.step()
+        import nbgpu
+    """)
+    assert "small-kernels" not in trace(shell, "train()")[1]
+
+
 def test_the_advice_knows_of_the_workers(shell):
     shell.run("""
         net = models.ConvNet().cuda()
