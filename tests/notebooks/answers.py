@@ -346,29 +346,31 @@ MEMORY = [
         wrong("is gone", f"{MORNING}del precious, experiments"),
         wrong("use .get", f"{MORNING}saved = precious.get()\ndel experiments"),
         wrong("Delete experiments", f"{MORNING}precious = precious.get()\n%gpumem free"),
-        wrong("Delete backup", f"{MORNING}backup, precious = precious, precious.get()\n{DELETE}"),
         wrong("Free it last", f"{MORNING}%gpumem free\nprecious = precious.get()\n{DELETE}"),
         wrong("No variable holds them", f"{MORNING}precious = precious.get()\n{DELETE}block(8)"),
         wrong("has 10 numbers", f"{MORNING}precious = precious[:10].get()\n{DELETE}%gpumem free"),
+        wrong("Delete backup", f"{MORNING}backup, precious = precious, precious.get()\n{DELETE}"),
     ],
 ]
 
-ROWS = "torch.stack(rows).to(device)"
+ROWS = "np.stack([tokens[start : start + LENGTH + 1] for start in starts])"
 batch = defines("make_batch(starts)")
 KEEP, FETCH = "step(batch).detach()", "torch.stack(losses).tolist()"
-validate = defines("validate(batches)")
-gradients = defines("find_gradients(batch)")
-PART = "(loss_of(part) / 4).backward()"
-mixed = defines("mixed_loss(batch)")
+validate = defines("validate(model, batches)")
+gradients = defines("find_gradients(model, batch)")
+PART = "(model(part) / 4).backward()"
+mixed = defines("mixed_loss(model, batch)")
 
 TRAINING = [
     [
-        right(batch("return torch.tensor([list(TEXT[s : s + LENGTH + 1]) for s in starts])")),
-        right(ROWS, "tokens[torch.tensor(starts)[:, None] + torch.arange(LENGTH + 1)]"),
-        wrong("convert it once", "    rows =", "    tokens = torch.tensor(list(TEXT))\n    rows ="),
-        wrong(r"\(4, 64\) on cpu, and should return torch.int64 \(4, 65\)", "LENGTH + 1", "LENGTH"),
-        wrong("returns torch.uint8", "list(TEXT))", "list(TEXT), dtype=torch.uint8)"),
-        wrong("returns list", ROWS, "rows"),
+        right(batch("return np.array([list(TEXT[s : s + LENGTH + 1]) for s in starts])")),
+        right(ROWS, "tokens[starts[:, None] + np.arange(LENGTH + 1)]"),
+        right("    return", f"    {PREEMPTED}\n    return"),
+        wrong("Convert that once", "    return", "    tokens = np.array(list(TEXT))\n    return"),
+        wrong("Convert that once", ROWS, "text_loop.slow_batch(starts)"),
+        wrong(r"\(4, 64\), and should return int64 \(4, 65\)", "LENGTH + 1", "LENGTH"),
+        wrong("returns uint8", "list(TEXT))", "list(TEXT), np.uint8)"),
+        wrong("returns list", "np.stack", "list"),
         wrong("The row from 900 is", "in starts", "in sorted(starts)"),
     ],
     [
@@ -376,6 +378,8 @@ TRAINING = [
         right(FETCH, "[float(loss) for loss in torch.stack(losses).cpu().numpy()]"),
         wrong("waits 7 times before the last step, in `cpu`", KEEP, f"{KEEP}.cpu()"),
         wrong("in `to`", KEEP, f"{KEEP}.to(device='cpu')"),
+        wrong("in `to`", KEEP, f"{KEEP}.to(torch.device('cpu'))"),
+        right(KEEP, f"{KEEP}.to(device, torch.float64)"),
         wrong("in `synchronize`", f"{KEEP})", f"{KEEP}); nbgpu.synchronize()"),
         wrong("in `__bool__`", f"{KEEP})", f"{KEEP}); assert losses[-1] < 9"),
         wrong("holds tensors", FETCH, "losses"),
@@ -383,51 +387,56 @@ TRAINING = [
         wrong("the losses were", FETCH, "[losses[-1].item()]"),
     ],
     [
-        right(validate("return [loss_of(batch).detach() for batch in batches]")),
-        right(validate("return [loss_of(batch).item() for batch in batches]")),
+        right(validate("return [model(batch).detach() for batch in batches]")),
+        right(validate("return [model(batch).item() for batch in batches]")),
         right("no_grad", "inference_mode", "return losses", "return torch.stack(losses)"),
         wrong(
             "4 of the 4 losses hold a graph",
-            validate("return [loss_of(b).clone() for b in batches]"),
+            validate("return [model(b).clone() for b in batches]"),
         ),
         wrong("still off", "with torch.no_grad():", "if torch.set_grad_enabled(False):"),
         wrong("still off", "with torch.no_grad():", "if model.requires_grad_(False):"),
         wrong("still in eval mode", "model.train()", "pass"),
-        wrong("calls backward", validate("loss_of(batches[0]).backward()")),
+        wrong("calls backward", validate("model(batches[0]).backward()")),
         wrong("should return 4 losses", "return losses", "return sum(losses)"),
-        wrong("The losses are", "loss_of(batch)", "loss_of(batches[0])"),
+        wrong("The losses are", "model(batch)", "model(batches[0])"),
     ],
     [
-        right(gradients("for row in batch: (loss_of(row[None]) / len(batch)).backward()")),
+        right(gradients("for row in batch: (model(row[None]) / len(batch)).backward()")),
         right(
             gradients(
-                "for part in batch.chunk(2): loss_of(part).backward()",
+                "for part in batch.chunk(2): model(part).backward()",
                 "for weight in model.parameters(): weight.grad /= 2",
             )
         ),
         wrong("4 times the whole", " / 4", ""),
-        wrong("no zero_grad between", PART, f"optimizer.zero_grad(); {PART}"),
-        wrong("weights change", PART, f"{PART}; optimizer.step()"),
+        wrong("no zero_grad between", PART, f"model.zero_grad(); {PART}"),
+        wrong("weights change", PART, f"{PART}; torch.optim.SGD(model.parameters()).step()"),
         wrong("parts of one size", "4", "3"),
         wrong(
             "Split the batch",
             "from torch.utils.checkpoint import checkpoint\n"
-            + gradients("checkpoint(loss_of, batch, use_reentrant=False).backward()"),
+            + gradients("checkpoint(model, batch, use_reentrant=False).backward()"),
         ),
-        wrong("all of them", gradients("loss_of(batch.chunk(4)[0]).backward()")),
+        wrong("all of them", gradients("model(batch.chunk(4)[0]).backward()")),
         wrong(
             "before you start the next",
-            gradients("(sum(map(loss_of, batch.chunk(4))) / 4).backward()"),
+            gradients("(sum(map(model, batch.chunk(4))) / 4).backward()"),
         ),
         wrong("no gradients", ".backward()", ""),
     ],
     [
-        right("@torch.autocast('cpu', HALF)\n" + mixed("return loss_of(batch)")),
+        right("@torch.autocast('cpu', HALF)\n" + mixed("return model(batch)")),
         right("device.type, HALF", "device_type='cpu'"),
-        wrong("weights become torch.bfloat16", mixed("model.to(HALF)", "return loss_of(batch)")),
-        wrong("computes in torch.float32", mixed("return loss_of(batch).to(HALF)")),
+        wrong("weights become torch.bfloat16", mixed("model.to(HALF)", "return model(batch)")),
+        wrong("computes in torch.float32", mixed("return model(batch).to(HALF)")),
         wrong("computes in torch.float16", "HALF", "torch.float16"),
-        wrong("call backward", "loss_of(batch)", "loss_of(batch).item()"),
+        wrong("call backward", "model(batch)", "model(batch).item()"),
+        wrong("must stay whole", mixed("return model(batch.to(HALF))")),
+        wrong("other rows", "model(batch)", "model(batches[0])"),
+        wrong("given 0 times", "model(batch)", "trainer.model(batch)"),
+        wrong("frees the graph", "return model(batch)", "y = model(batch); y.backward(); return y"),
+        wrong("model into torch.float16", "model.half()\n" + mixed("return model(batch)")),
     ],
 ]
 

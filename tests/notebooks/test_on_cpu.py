@@ -129,7 +129,7 @@ def test_a_half_precision_sum_stalls_unless_rounded_stochastically(lesson):
 
 def test_lines_charges_the_work_to_the_line_that_queued_it(lesson):
     *_, lines, _ = lesson("timing-pitfalls").texts("innocent")
-    assert seconds(lines, after=" +kernels.spin") >= 0.3
+    assert seconds(lines, after=" +queues work +kernels.spin") >= 0.3
 
 
 def test_the_check_for_nan_makes_the_host_and_the_device_take_turns(lesson):
@@ -169,22 +169,42 @@ def test_a_neighbour_with_no_arrays_keeps_its_pool(lesson):
     assert "0 MiB in use, 384 MiB cached" in lesson("memory-pitfalls").texts("Sharing")[0]
 
 
-def test_validation_losses_hold_more_than_all_the_rest(lesson):
-    kept, cleared = lesson("training-step").texts("graphs")
-    assert re.search(r"Saved activations.*\ntrainer.validation_losses +\d\d\.\d MiB", kept)
-    assert re.search(r"total +1\.\d MiB", cleared)
+def test_the_imported_loop_has_steps_and_a_stall_in_each(lesson):
+    starved = lesson("training-step").texts("starved")[-1]
+    stalled = lesson("training-step").texts("stall")[-1]
+    assert "30 steps of" in starved
+    assert re.search(r"text_loop.py:17 +480 .* tokens = ", starved)
+    assert re.search(r"Stalls\n(.*\n)+.*text_loop.py:30 +30 .*\.item\(\)", stalled)
+    assert seconds(stalled, "steps of ") >= 0.015 + 0.02
 
 
-def test_the_peak_is_in_backward_and_is_made_of_the_forward_pass(lesson):
-    (text,) = lesson("training-step").texts("in backward")
-    assert re.search(r"peak [\d.]+ MiB at line 4", text)
-    assert re.search(r"(?i)At the peak.*\n.*hidden = F.gelu", text)
+def test_the_saved_runs_are_compared_by_their_steps(lesson):
+    compared = lesson("training-step").texts("Before and after")[-1]
+    assert seconds(compared, r"(?m)^before.json +") >= 0.015 + 0.02
+    assert re.search(r"after.json .* of 45 steps", compared)
 
 
-def test_mixed_precision_saves_less_than_half(lesson):
-    (text,) = lesson("training-step").texts("Mixed")
-    full, mixed = map(float, re.findall(r"peak \+([\d.]+)", text))
-    assert 0.5 < mixed / full < 0.8
+def test_a_pytorch_loop_has_phases_and_layers_with_no_marks(lesson):
+    text = lesson("training-step").texts("Inside")[-1]
+    assert re.search(r"30 steps of.*\nforward .*\nbackward .*\noptimizer .*blocks", text, re.S)
+
+
+def test_validation_losses_leak_and_hold_more_than_all_the_rest(lesson):
+    measured, opened = lesson("training-step").texts("A leak")
+    assert re.search(r"Each step keeps 2\.\d MiB.*`trainer.validation_losses`", measured, re.S)
+    assert re.search(r"(?i)activations.*\ntrainer.validation_losses +4\d\.\d MiB", opened)
+
+
+def test_the_peak_is_in_backward_and_is_mostly_activations(lesson):
+    (text,) = lesson("training-step").texts("peak is made of")
+    assert re.search(r"in backward at tiny_gpt.py:44.*\nAt the peak: activations", text)
+    assert "Each step keeps" not in text
+
+
+def test_mixed_precision_fits_more_but_not_twice_as_much(lesson):
+    _, *fits = lesson("training-step").texts("largest batch")
+    full, mixed = (int(re.search(r"batch_size = (\d+)", text)[1]) for text in fits)
+    assert 1.25 < mixed / full < 2
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,10 @@ def test_the_training_step_runs_within_a_class_limit(kernel, machine, notebooks)
     started.run(PRELUDE)
     replies = notebook.run(started)
     assert [reply.traceback for reply in replies.values() if not reply.ok] == []
+    text = "\n".join(reply.text for reply in replies.values())
+    assert re.search(r"Stalls\n(.*\n)+?.*text_loop.py:30 +\d+ .*\.item\(\)", text)
+    assert re.search(r"(?m)^in a step +host +device", text)
+    assert "Each step keeps 2.2 MiB" in text
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_the_tour_catches_time_out(stored):
 
 
 def test_the_tour_finds_the_line_that_starves_the_device(stored):
-    assert re.search("waited .*sleep", stored("tour", "time the work")[3])
+    assert re.search(r"1\. .*waited .*sleep", stored("tour", "time the work")[3])
 
 
 def test_tiles_pay_and_winograd_pays_in_wide_layers(stored):
@@ -53,7 +53,7 @@ def test_the_innocent_cell(stored):
     others = seconds(guilty, "Wall time: "), seconds(proper, after=" total")
     assert seconds(innocent, "Wall time: ") > 20 * max(others)
     assert "[backlog]" in proper
-    assert seconds(traced, r"(?s)stall.*?", r" +first = x") > 0.25
+    assert seconds(traced, r"(?s)Stalls.*?", r" +first = x") > 0.25
 
 
 def test_the_first_call(stored):
@@ -63,9 +63,9 @@ def test_the_first_call(stored):
 
 def test_hidden_synchronization(stored):
     naive, proper, _, in_turns, overlapped = stored("timing-pitfalls", "Hidden")
-    assert re.search(r"(?s)host-bound.*stall.* 10 .*contains_nan", in_turns)
+    assert re.search(r"(?s)host-bound.*Stalls.* 10 .*contains_nan", in_turns)
     assert "device-bound" in overlapped
-    assert "stall" not in overlapped
+    assert "Stalls" not in overlapped
     # Losing all overlap can only double a loop, so the wide ratio is in the check's cost.
     checked, unchecked = row(proper, "checked"), row(proper, "unchecked")
     assert checked > 1.5 * unchecked
@@ -97,3 +97,18 @@ def test_the_flawed_benchmark(stored):
 def test_a_neighbours_pool_is_out_of_reach(stored):
     (text,) = stored("memory-pitfalls", "Sharing")
     assert int(re.search(r"after we free ours +([+-]\d+)", text)[1]) > 384 / 2
+
+
+def test_the_loop_starves_then_stalls_then_keeps_the_device_busy(stored):
+    starved, stalled, compared = (
+        stored("training-step", heading)[-1] for heading in ("starved", "stall", "Before and")
+    )
+    assert re.search(r"host-bound.*\n +1\. .*waited .* in slow_batch", starved)
+    assert re.search(r"\d\. .*for a result.*\.item\(\)", stalled)
+    assert row(compared, "after.json") < 0.025 < 0.035 <= seconds(stalled, "steps of ")
+    assert row(compared, "before.json") > 2 * row(compared, "after.json")
+
+
+def test_backward_is_the_longest_phase(stored):
+    text = stored("training-step", "Inside")[-1]
+    assert row(text, "backward") > row(text, "forward") > row(text, "optimizer")
