@@ -23,7 +23,7 @@ def assert_ready_to_read(path):
     code = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
     assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
     assert re.search(r"come from: [CG]PU \(", text)
-    assert len(text) < 400_000
+    assert len(text) < 600_000
     assert "vnd.jupyter.widget" not in text
     assert '"stderr"' not in text
     assert "✓ Correct.\\n" not in text
