@@ -157,7 +157,8 @@ def test_frameworks_and_kernels(doctor, machine):
     checks = doctor(machine("workstation"), libraries=("cupy", "torch"))
     assert {checks[name]["status"] for name in identities} == {"pass"}
     assert {checks[f"{name} internals"]["status"] for name in ("CuPy", "PyTorch")} == {"pass"}
-    assert "cannot see the GPU" in checks["PyTorch trace"]["reason"]  # the stand-in has no CUPTI
+    assert checks["PyTorch trace"]["status"] == "pass"
+    assert checks["PyTorch trace"]["reason"].startswith("PyTorch's profiler charged")
     # The stand-in runs no kernel and no cuDNN, which is the very fault that these look for.
     assert failed(checks) == {"kernels", "cuDNN"}
     assert "wrong on the GPU" in checks["kernels"]["reason"]
@@ -187,6 +188,15 @@ def test_a_private_name_that_has_moved_is_found(doctor, tmp_path):
     checks = doctor(libraries=["jax", "numba"], PYTHONPATH=tmp_path / "site")
     assert failed(checks) == {"JAX internals"} and "jax._src" in checks["JAX internals"]["reason"]
     assert checks["Numba internals"]["reason"] == "it fails to import: needs another NumPy"
+
+
+@pytest.mark.cpu_torch
+def test_any_pytorch_has_the_private_names(script):
+    code = """
+        from nbgpu.doctor import library_trials
+        print(*library_trials.private_names_exist("torch")[:2])
+    """
+    assert script(code).startswith("pass")
 
 
 def test_the_magic_uses_the_bound_gpu_and_leaves_the_kernel_alone(kernel, machine):

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import time
+from types import FunctionType
 from typing import TYPE_CHECKING
 
 from nbgpu import log
@@ -136,8 +137,16 @@ def wait_covers_side_stream() -> Verdict:
     return Verdict("fail" if too_soon else "pass", reason)
 
 
+def _known_work(kernel: bare_cuda.SpinKernel) -> "Trace | None":
+    with timer(trace=True) as timing:
+        kernel.launch(_SPIN_S)
+        kernel.wait()
+        time.sleep(3 * _SPIN_S)
+    return timing.trace
+
+
 def _judge_trace(trace: "Trace") -> Verdict:
-    """Compare the trace of `trace_matches_work`'s three lines with what they are known to do."""
+    """Compare the trace of `_known_work`'s three lines with what they are known to do."""
     launch, _, sleep = trace.lines
     charged = launch.device or 0
     if not 0.8 * _SPIN_S < charged < 1.5 * _SPIN_S:
@@ -165,13 +174,10 @@ def trace_matches_work(profiler: bool, shared: bool) -> Verdict:
     if isinstance(kernel := _spin_kernel(), Verdict):
         return kernel
 
+    # A trace leaves nbgpu's own modules out, so the work runs under another's name.
+    work = FunctionType(_known_work.__code__, globals() | {"__name__": "trial"})
     for _ in range(_TRACE_ATTEMPTS):
-        with timer(trace=True) as timing:
-            kernel.launch(_SPIN_S)
-            kernel.wait()
-            time.sleep(3 * _SPIN_S)
-        trace = timing.trace
-        assert trace
+        trace = work(kernel)
         if profiler and trace.estimated:
             reason = "PyTorch's profiler cannot see the GPU, so `--trace` waits after each line"
             fix = "Use a CUDA build of PyTorch, and stop other profilers, such as Nsight."

@@ -5,6 +5,7 @@ import sysconfig
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
 from nbgpu.holders.objects import class_namespace, is_a, module_name, module_namespace
 
@@ -55,7 +56,7 @@ def module_globals(*, only_own: bool = False) -> Iterator[tuple[str, dict[str, o
     spaces, own = _modules(), own_modules()
     names = [name for name in spaces if name in own or name in REGISTRIES or not only_own]
     for name in sorted(names, key=lambda name: (name not in REGISTRIES, name not in own)):
-        found = dict(spaces[name])
+        found: dict[str, Any] = dict(spaces[name])
         for key, value in list(found.items()):
             if is_a(value, type) and module_name(value) == name:
                 found.update((f"{key}.{k}", v) for k, v in list(class_namespace(value).items()))

@@ -319,12 +319,10 @@ def _remedies(shortage: Shortage) -> Iterator[str]:
 def _(shortage: Shortage) -> Blocks:
     found = shortage.holders
     largest = f"Largest holders: {_largest(found.holders)}." if found.total else ""
-    lines = [
-        *([line] for line in _obstacles(shortage)),
-        map(_occupancy, shortage.devices),
-        [_in_use(shortage), largest],
-        *([line] for line in _causes(found)),
-        [_request(shortage)],
-        _remedies(shortage),
-    ]
-    return (Paragraph(*line, stripe=ORANGE) for line in lines)
+    held = [[_in_use(shortage), largest], *([line] for line in _causes(found))]
+    room = [[*map(_occupancy, shortage.devices)], [_request(shortage)]]
+    crowded = any((device.others or 0) > (device.own or 0) for device in shortage.devices)
+    lines = [[line] for line in _obstacles(shortage)] + (room + held if crowded else held + room)
+    (answer, *rest), *others = filter(None, ([*filter(None, line)] for line in lines))
+    yield Paragraph(Strong(answer), *rest, stripe=ORANGE)
+    yield from (Paragraph(*line, stripe=ORANGE) for line in (*others, _remedies(shortage)))

@@ -46,7 +46,7 @@ def test_memory_returns_in_the_same_cell_after_running_out(kernel, machine, libr
     notebook.run(f"import gc, nbgpu\n{setup}\nweights = take(2)")
 
     hint = notebook.fail(TRAIN).text
-    assert "other users and processes 10.0 GiB" in hint
+    assert "other users and processes 10.0 GiB" in hint and hint.startswith("Largest holders")
     assert "the last traceback 40.0 GiB, `weights` 2.0 GiB" in hint
     assert "`%gpumem free` would return about 40.0 GiB" in hint
 
@@ -110,10 +110,12 @@ def test_the_hint_says_why_and_counts_no_cache_that_cannot_return(with_torch):
             while True:
                 x = x.exp()
     """)
-    assert notebook.fail("forward(weights)").text.splitlines()[1:] == [
+    assert notebook.fail("forward(weights)").text.splitlines() == [
         "In use: saved activations 64.0 GiB, weights 2.0 GiB, temporaries 2.0 GiB. "
         "Largest holders: the last traceback 66.0 GiB, `weights` 2.0 GiB.",
         "The traceback's largest locals: `x` in forward() 66.0 GiB with its graph.",
+        "GPU 0 has 854 MiB free of 80.0 GiB: this kernel holds 68.4 GiB, "
+        "other users and processes 10.0 GiB.",
         "A request for 2.0 GiB failed at line 4 in forward(), `x = x.exp()`.",
         "`%gpumem free` would return about 66.0 GiB. "
         "`%%gpumem --fit NAME` finds the largest batch size, or other variable, that fits.",
@@ -396,14 +398,15 @@ def test_a_script_gets_its_cache_back(script, machine):
 
 @pytest.mark.cupy
 def test_the_hint_sees_through_wrappers_tells_the_host_apart_and_can_be_turned_off(kernel, machine):
-    notebook = kernel(machine("single"))
+    notebook = kernel(machine(SHARED))
     notebook.run(LIBRARIES["cupy"][0])
+    assert notebook.fail("take(75)").text.startswith("GPU 0 has")  # others hold most
     wrapped = "try:\n    take(100)\nexcept MemoryError as error:\n    raise {}"
     assert "GPU 0 has" in notebook.fail(wrapped.format("ValueError from error")).text
     assert "GPU 0 has" in notebook.fail(wrapped.format("MemoryError from None")).text
     notebook.run("cupy.get_default_memory_pool().set_limit(2**30)")
     assert "caps its pool at 1.0 GiB" in notebook.fail("take(2)").text
-    assert notebook.fail("bytearray(2**60)").text.startswith("CPU has")
+    assert "CPU has" in notebook.fail("bytearray(2**60)").text
     notebook.run("%config GpuMemMagic.hint = False")
     assert not notebook.fail("take(100)").displays
 

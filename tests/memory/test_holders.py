@@ -392,7 +392,12 @@ def test_any_pytorch_shows_what_losses_hold_and_runs_no_hook(on_cpu):
             ran.append("forward")
             return x.exp().exp()
         losses = [block(w).sum() for _ in range(3)]
-        spent = block(w).sum()
+        class Stash(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                context.save_for_backward(x + 1, None)
+                return x.sum()
+        stashed, spent = Stash.apply(w), block(w).sum()
         torch.autograd.grad(spent, w)
         with saved_tensors_hooks(torch.Tensor.detach, lambda x: ran.append("unpack") or x):
             hooked = w.exp().sum()
@@ -402,9 +407,10 @@ def test_any_pytorch_shows_what_losses_hold_and_runs_no_hook(on_cpu):
     text = notebook.run("%gpumem vars -v found").text
     graphs = notebook.value("{h.name: (h.in_graph >> 20, bool(h.unsized)) for h in found}")
     assert (graphs["losses"], graphs["spent"]) == ((24, False), (0, False))
+    assert graphs["stashed"] == (4, False)
     hidden = notebook.value("bool(torch.__version__ < '2.10')")
     assert graphs["hooked"] == ((0, True) if hidden else (4, False))
-    assert graphs["checkpointed"] == (4, hidden) or (hidden and graphs["checkpointed"][1])
+    assert graphs["checkpointed"] == (4, hidden)
     assert ("at least 4 B" in text, "Not counted" in text) == (hidden, hidden)
     assert notebook.value("ran") == []
     notebook.run("(sum(losses) + hooked + checkpointed).backward()\ndel w, losses")

@@ -14,19 +14,21 @@ class Adapter(TorchTiming, TorchPools, TorchBinding):
     module = "torch"
 
     def private_names(self) -> Sequence[str]:
+        in_cuda_builds = ["torch._C:_cuda_isHistoryEnabled"] if self.library.version.cuda else []
         return (
-            "torch._C._autograd:_enable_profiler",
-            "torch._C._profiler:_ExtraFields_Allocation",
+            "torch._C._autograd:SavedTensor.register_hooks",
+            "torch._C:_functions.MulBackward0._raw_saved_self",
             "torch._C:DisableTorchFunction",
-            "torch._C:_current_graph_task_id",
             "torch.autograd.profiler:KinetoStepTracker._step_dict",
-            "torch.autograd.profiler:_prepare_profiler",
+            "torch.autograd.profiler:_is_profiler_enabled",
             "torch.autograd:_enable_record_function",
-            "torch.autograd:_get_sequence_nr",
             "torch.autograd:_profiler_enabled",
-            "torch.cuda.memory:_record_memory_history",
+            "torch.cuda.memory:_record_memory_history_impl",
+            "torch.cuda.memory:_record_memory_history_legacy",
             "torch.cuda.memory:_snapshot",
             "torch.cuda:_lazy_call",
+            "torch.nn:Module._call_impl",
+            *in_cuda_builds,
         )
 
     def use_gpu(self) -> object:
