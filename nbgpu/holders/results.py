@@ -29,7 +29,6 @@ class Holder:
     allocations: int
     shared: int = 0  # further bytes that it holds, which are counted for `shared_with`
     shared_with: tuple[str, ...] = ()
-    in_graph: int = 0  # the part of `size` that it holds only through an autograd graph
     kind: Kind = Kind.VARIABLE
     roles: tuple[tuple[str, int], ...] = ()  # its size as weights, gradients and so on
     unsized: int = 0  # arrays in its graphs that the library hides, and that `size` leaves out

@@ -113,6 +113,7 @@ def _search(
     second = Walker(arrays, time, taken | first.owners.keys())
     run([last, earlier], second, 0.8)
     left = [outputs, *held, last, earlier]
+    unfinished = [(last if s.function else s).name for s in (*variables, *left) if not s.complete]
     sharing_complete = walk_shared(variables, walker)
 
     def unexplained() -> bool:  # on the host there is no telling, for want of a pool
@@ -122,6 +123,7 @@ def _search(
     if roots.modules:
         mine = Walker(arrays, Budget(budget / 3), taken)
         modules, modules_complete = _modules(mine, only_own=True)
+        unfinished += [MODULES] * (CPU in labels and not modules_complete)
         if unexplained() or any(search.size for search in left):
             theirs = Walker(arrays, mine.budget, skipped | mine.owners.keys())
             in_libraries, modules_complete = _modules(theirs, only_own=False)
@@ -144,7 +146,6 @@ def _search(
     forecast = Forecast(tally.blocks, names, dropped)
     for pool in pools:
         forecast.add(pool, max(budget, BUDGET_S) * _BLOCKS_PER_S)
-    unfinished = [(last if s.function else s).name for s in (*variables, *left) if not s.complete]
     if forecast.elsewhere >= _WORKSPACES or any(each.kind is Kind.STRAY for each in holders):
         unfinished += [MODULES] * (not modules_complete) + [HEAP] * (not small_heap)
     return MemoryHolders(

@@ -152,22 +152,20 @@ class Tally:
     def holder(
         self, search: Search, labels: Mapping[str, str], parts: Sequence[Search] = ()
     ) -> Holder:
-        def union(blocks: Mapping[Walk, set[Block]]) -> tuple[set[Block], set[Block]]:
-            direct, graphs = zip(
-                *((blocks[s.direct], blocks[s.graphs]) for s in searches), strict=True
-            )
-            return set().union(*direct), set().union(*graphs)
-
-        searches = [search, *parts]
-        (direct, graphs), (own_direct, own_graphs) = union(self._held), union(self.own)
+        """`parts` are further searches to count as this one, such as a traceback's locals."""
+        searches, none = {search, *parts}, set[Block]()
+        direct = none.union(*(self._held[each.direct] for each in searches))
+        held = direct.union(*(self._held[each.graphs] for each in searches))
         shared: Counter[Search] = Counter()
-        for block in (direct | graphs) - own_direct - own_graphs:
-            shared[self.owners[block]] += self.blocks.sizes[block]
         sizes: Counter[str] = Counter()
-        for blocks, default in ((own_direct, OTHER), (own_graphs, ACTIVATIONS)):
-            for block in blocks:
-                sizes[self.roles.get(block, default)] += self.blocks.sizes[block]
-        devices = {self.blocks.firsts[block].device for block in direct | graphs}
+        own = none.union(*(self.own[each.direct] for each in searches))
+        for block in held:
+            owner, size = self.owners[block], self.blocks.sizes[block]
+            if owner in searches:
+                sizes[self.roles.get(block, OTHER if block in own else ACTIVATIONS)] += size
+            else:
+                shared[owner] += size
+        devices = {self.blocks.firsts[block].device for block in held}
         return Holder(
             search.name,
             sizes.total(),
@@ -176,7 +174,6 @@ class Tally:
             allocations=len(direct),
             shared=shared.total(),
             shared_with=tuple(other.name for other, _ in shared.most_common()),
-            in_graph=self.blocks.size(own_graphs),
             kind=search.kind,
             roles=tuple((role, sizes[role]) for role in ROLES if sizes[role]),
             unsized=sum(type(each) is Unsized for s in searches for each in s.graphs.noted),

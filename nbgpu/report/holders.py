@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from nbgpu.frameworks.arrays import OTHER, ROLES
+from nbgpu.frameworks.arrays import ACTIVATIONS, OTHER, ROLES
 from nbgpu.frameworks.base import CPU
 from nbgpu.holders import FreedMemory, Holder, MemoryHolders
 from nbgpu.holders.leftovers import EARLIER, LAST
@@ -97,7 +97,7 @@ def _largest(holders: Sequence[Holder]) -> str:
     """Name the first few, unless they are nothing beside the first."""
 
     def sized(holder: Holder) -> str:
-        mostly_graph = bool(holder.function) and holder.in_graph > holder.size / 2
+        mostly_graph = bool(holder.function) and _by_role([holder])[ACTIVATIONS] > holder.size / 2
         return f"{_name(holder)} {_size(holder)}{' with its graph' * mostly_graph}"
 
     return ", ".join(sized(each) for each in holders[:3] if each.size > holders[0].size // 1000)

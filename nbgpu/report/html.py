@@ -37,7 +37,7 @@ _WITHOUT_BARS = (
 )
 _LAST_BELOW = """&{display:grid;grid-template-columns:repeat(var(--columns),auto)}\
 &>*,& tr{display:grid;grid-column:1/-1;grid-template-columns:subgrid;padding:0!important}\
-& tr>:last-child{grid-column:1/-1;padding:0 6px 2px 2em!important}\
+& tr>:last-child{grid-column:1/-1;contain:inline-size;padding:0 6px 2px 2em!important}\
 & tr>:last-child:empty{display:none}"""
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>nbgpu</title>

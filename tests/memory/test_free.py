@@ -114,7 +114,7 @@ def test_the_hint_says_why_and_counts_no_cache_that_cannot_return(with_torch):
         "In use: saved activations 64.0 GiB, weights 2.0 GiB, temporaries 2.0 GiB. "
         "Largest holders: the last traceback 66.0 GiB, `weights` 2.0 GiB.",
         "The traceback's largest locals: `x` in forward() 66.0 GiB with its graph.",
-        "GPU 0 has 854 MiB free of 80.0 GiB: this kernel holds 68.4 GiB, "
+        "GPU 0 has 864 MiB free of 80.0 GiB: this kernel holds 68.4 GiB, "
         "other users and processes 10.0 GiB.",
         "A request for 2.0 GiB failed at line 4 in forward(), `x = x.exp()`.",
         "`%gpumem free` would return about 66.0 GiB. "

@@ -405,7 +405,7 @@ def test_any_pytorch_shows_what_losses_hold_and_runs_no_hook(on_cpu):
         ran.clear()
     """)
     text = notebook.run("%gpumem vars -v found").text
-    graphs = notebook.value("{h.name: (h.in_graph >> 20, bool(h.unsized)) for h in found}")
+    graphs = notebook.value("{h.name: (h.size >> 20, bool(h.unsized)) for h in found}")
     assert (graphs["losses"], graphs["spent"]) == ((24, False), (0, False))
     assert graphs["stashed"] == (4, False)
     hidden = notebook.value("bool(torch.__version__ < '2.10')")
