@@ -100,8 +100,6 @@ def test_the_api_page_has_each_signature():
 def test_the_api_page_has_each_class_and_only_real_attributes():
     listed = []
     for names, attributes, *_ in rows("docs/api.md", "Results"):
-        if names and not names[0].isidentifier():
-            break  # the table of what only magics return
         listed += names
         result = getattr(nbgpu, listed[-1])
         assert set(attributes) <= {*dir(result), *(f.name for f in dataclasses.fields(result))}
