@@ -109,5 +109,6 @@ def test_the_api_page_has_each_class_and_only_real_attributes():
     assert set(listed) == {name for name in nbgpu.__all__ if name[0].isupper()}
 
 
-def test_the_kernels_page_has_each_name():
-    assert set(kernels.__all__) <= set(re.findall(r"\w+", PAGES["docs/kernels.md"]))
+def test_the_pages_on_kernels_have_each_name():
+    text = " ".join(PAGES[f"docs/{page}.md"] for page in ("kernels", "convolution", "sampling"))
+    assert set(kernels.__all__) <= set(re.findall(r"\w+", text))
