@@ -123,6 +123,7 @@ class Arrays:
         owners = frameworks.ask(self.adapters, lambda each: each.role_types()).values()
         self.noted_types = [Unsized, *chain(*owners)]
         self._sized: dict[int, list[Storage]] = {}
+        self._bare: set[int] = set()  # those that keep nothing else alive
         self.seen: list[tuple[Any, Searchable]] = []  # also keeps their ids from being reused
         self.storages: dict[Searchable, list[Storage]] = {adapter: [] for adapter in kinds}
 
@@ -135,6 +136,8 @@ class Arrays:
         if key not in self._sized:
             self._size(array, adapter)
         walk.storages += self._sized[key]
+        if key in self._bare:
+            return ()
         try:
             node, attached = adapter.graph(array), adapter.attachments(array)
         except Exception:
@@ -142,6 +145,8 @@ class Arrays:
             node, attached = None, ()
         if node is not None:
             walk.nodes.setdefault(adapter, []).append(node)
+        elif not attached:
+            self._bare.add(key)
         return attached
 
     def _size(self, array: object, adapter: Searchable) -> None:
