@@ -11,6 +11,7 @@ from nbgpu.record.recording import Cover, Numbers, Recording, Times
 
 STEADY_FACTOR = 1.5  # times the median; a longer step holds a pause
 TRACED_FACTOR = 4  # the same for a step in detail, against those that are not
+ENOUGH_PLAIN = 8  # steps outside the detail, to judge the noise by those alone
 PROFILER_S = 1.5e-6  # what recording an operator adds to it
 
 
@@ -24,7 +25,8 @@ class Steps:
     mean: float  # of all after the warm-up, with their pauses
     spread: float | None  # the interquartile range of the steady steps, if there are enough
     times: tuple[float, ...] = field(repr=False)  # of each
-    steady: tuple[float, ...] = field(repr=False)  # those that the median is of
+    steady: tuple[float, ...] = field(repr=False)  # of the steady ones, in order
+    delays: tuple[float, ...] = field(repr=False)  # how long each of those waited for a CPU core
 
 
 class Unit(NamedTuple):
@@ -141,6 +143,8 @@ def unit_of(recording: Recording) -> Unit:
     length = max(float(reference.mean()), busy)
     mean = max(float(np.where(steady & traced, reference.mean(), times)[later].mean()), length)
     lower, median, upper = np.percentile(reference, (25, 50, 75)).tolist()
+    compared = steady & plain if (steady & plain).sum() >= ENOUGH_PLAIN else steady
+    delays = times * (recording.delayed if len(recording.delayed) else 0)
     steps = Steps(
         count=count,
         median=max(median, busy) if median > length / STEADY_FACTOR else length,
@@ -150,7 +154,8 @@ def unit_of(recording: Recording) -> Unit:
         mean=mean,
         spread=upper - lower if len(reference) >= 3 else None,
         times=tuple(times.tolist()),
-        steady=tuple(reference.tolist()),
+        steady=tuple(times[compared].tolist()),
+        delays=tuple(delays[compared].tolist()),
     )
     if not detail.any():
         return _whole_run(recording, steps)

@@ -99,6 +99,12 @@ def usable_cores() -> int:
     return max(1, min(limits))
 
 
+def run_delay() -> float:
+    """Return for how many seconds this thread has been ready with no core free. Linux only."""
+    figures = _read("/proc/thread-self/schedstat").split()
+    return int(figures[1]) * 1e-9 if figures else 0.0
+
+
 @cache
 def cpu_name() -> str:
     if sys.platform == "darwin":

@@ -126,6 +126,8 @@ def assemble(recorder: "Recorder", began: float, returned: float | None, ended: 
         return [row._replace(time=time) for (_, row), time in zip(rows, times, strict=True)]
 
     ends = np.array(recorder.steps.ends[:])
+    edges = np.append(began, ends[ends > began])
+    delays = np.interp(edges, *np.reshape(recorder.steps.delays[:], (-1, 2)).T)
     used = dict.fromkeys(each.source for each in found if len(each) or each.device)
     return Recording(
         span=span,
@@ -134,7 +136,8 @@ def assemble(recorder: "Recorder", began: float, returned: float | None, ended: 
         log=log,
         samples=samples,
         host=np.bincount(log.at, np.diff(log.times, append=span) * log.share, len(known)).tolist(),
-        step_ends=moments(ends[ends > began]),
+        step_ends=moments(edges[1:]),
+        delayed=np.minimum(np.diff(delays) / (np.diff(edges) + 1e-12), 1),
         step_kind=recorder.steps.kind,
         windows=cover(windows),
         waited=cover([w for w in windows if any(c.source == WAITS for c in w.captures)]),

@@ -122,6 +122,7 @@ class Recording:
     host: Sequence[float] = (0.0,)  # the seconds at each place
     step_ends: Times = field(default_factory=lambda: np.zeros(0))
     step_kind: str = ""  # what ended them
+    delayed: Times = field(default_factory=lambda: np.zeros(0))  # each one's share without a core
 
     # Of the windows of detail
     windows: Cover

@@ -3,7 +3,6 @@
 import platform
 import sys
 from collections.abc import Iterable
-from functools import cache
 
 from nbgpu import frameworks
 from nbgpu.frameworks.timing import Timed
@@ -11,7 +10,6 @@ from nbgpu.hardware import host
 from nbgpu.result import Setup
 
 _MODULES = ("nbgpu", "numpy", *frameworks.LIBRARIES, "triton", "transformers", "lightning")
-_cpu_name = cache(host.cpu_name)
 
 
 def read_setup(gpus: Iterable[str]) -> Setup:
@@ -22,7 +20,7 @@ def read_setup(gpus: Iterable[str]) -> Setup:
     answers = frameworks.ask(frameworks.loaded(Timed), lambda adapter: adapter.settings())
     settings = {name: str(value) for each in answers.values() for name, value in each.items()}
     return Setup(
-        cpu=_cpu_name(),
+        cpu=host.cpu_name(),
         gpus=tuple(gpus),
         versions=tuple(versions.items()),
         settings=tuple(settings.items()),

@@ -6,10 +6,12 @@ from time import perf_counter
 from typing import Any
 
 from nbgpu.frameworks.landmarks import FORWARD, OPTIMIZER
+from nbgpu.hardware import host
 from nbgpu.record.clock import THREAD
 
 MANUAL = "manual"
 _RANKS = {"": 0, FORWARD: 1, OPTIMIZER: 2, MANUAL: 3}
+_BETWEEN_LOOKS_S = 0.004  # at the run delay, each of which takes about 30 µs
 
 
 def step() -> None:
@@ -28,6 +30,7 @@ class Steps:
     def __init__(self) -> None:
         self.kind = ""  # what ends a step; a surer kind replaces the steps of another
         self.ends = array("d")
+        self.delays = array("d", (perf_counter(), host.run_delay()))  # more such pairs follow
         self.seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._members: set[int] = set()  # of this step
         self._expected: set[int] = set()  # of the one before
@@ -40,6 +43,8 @@ class Steps:
             self.seen[key] = source
         if _RANKS[kind] < _RANKS[self.kind]:
             return False
+        if perf_counter() - self.delays[-2] > _BETWEEN_LOOKS_S:
+            self.delays.extend((perf_counter(), host.run_delay()))
         if kind != self.kind:
             self.kind, self._members = kind, set()
             del self.ends[:]
