@@ -27,6 +27,8 @@ class Steps:
     times: tuple[float, ...] = field(repr=False)  # of each
     steady: tuple[float, ...] = field(repr=False)  # of the steady ones, in order
     delays: tuple[float, ...] = field(repr=False)  # how long each of those waited for a CPU core
+    overhead: float = field(repr=False)  # the cost of measuring that was taken off one of those
+    busy: float = field(repr=False)  # the device's time in a step, or 0 if that is unknown
 
 
 class Unit(NamedTuple):
@@ -117,8 +119,8 @@ def unit_of(recording: Recording) -> Unit:
     if count < 1 + (recording.step_kind == FORWARD):
         return _whole_run(recording, None)
     starts = np.append(setup := _setup(recording), ends[:-1])
-    times = np.diff(_finished(recording), prepend=setup) - _measuring(recording, starts, ends)
-    times = np.maximum(times, 0)
+    times = np.diff(_finished(recording), prepend=setup)
+    times = np.maximum(times - (measuring := _measuring(recording, starts, ends)), 0)
     in_detail = recording.windows.within(starts, ends)
     traced, later = in_detail > 0, np.arange(count) >= min(1, count - 1)
     detailed = _last_run(in_detail > 0.99 * (ends - starts))
@@ -156,6 +158,8 @@ def unit_of(recording: Recording) -> Unit:
         times=tuple(times.tolist()),
         steady=tuple(times[compared].tolist()),
         delays=tuple(delays[compared].tolist()),
+        overhead=float(measuring[compared].mean()),
+        busy=busy,
     )
     if not detail.any():
         return _whole_run(recording, steps)

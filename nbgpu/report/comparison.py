@@ -1,9 +1,9 @@
 """A comparison: one sentence, the runs in a table, and then where two of them differ."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from nbgpu.frameworks.landmarks import BACKWARD, DATA, FORWARD, OPTIMIZER
+from nbgpu.frameworks.landmarks import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 from nbgpu.memory.change import MemoryChange
 from nbgpu.report.blocks import (
     BLUE,
@@ -34,6 +34,7 @@ _SHOWN = 5
 _LISTED_SHARE = 0.01  # of the larger time or peak, for a change to count
 _CAUSE_SHARE = 0.5  # of the whole change, for one part to be its cause
 _PAUSE_FACTOR = 1.1  # a mean step against the median
+_DOUBT_SHARE = 0.1  # of a step
 _PHASES = {
     DATA: "the wait for data",
     FORWARD: "the forward pass",
@@ -53,9 +54,9 @@ _FOLDS = {
 _Unit = Callable[[float], str]
 
 
-def _factor(speedup: float, digits: int) -> str:
+def _factor(speedup: float) -> str:
     factor = max(speedup, 1 / speedup)
-    words = f"{factor:,.0f}" if factor >= 10 ** (digits - 1) - 0.05 else f"{factor:#.{digits}g}"
+    words = f"{factor:,.0f}" if factor >= 99.95 else f"{factor:#.3g}"
     return f"{words}× {'faster' if speedup > 1 else 'slower'}"
 
 
@@ -63,13 +64,24 @@ def verdicts(comparison: Comparison) -> list[str]:
     """Return how each run stands against the first, in words."""
     pairs = zip(comparison.speedups[1:], comparison.within_noise[1:], strict=True)
     return ["baseline"] + [
-        "within noise" if same else _factor(speedup, 3) + " (noise unknown)" * (same is None)
+        "within noise" if same else _factor(speedup) + " (noise unknown)" * (same is None)
         for speedup, same in pairs
     ]
 
 
 def _moved(subject: str, before: float, after: float, unit: _Unit = duration) -> str:
     return f"{subject} {'fell' if after < before else 'rose'} from {unit(before)} to {unit(after)}"
+
+
+def _part(each: Difference) -> str:
+    if each.by == by.PHASE:
+        return _moved(_PHASES[each.name], each.before, each.after)
+    subject = quoted(each.name, 70) + (each.place and f" in {plain(each.place)}")
+    if not each.before:
+        return f"{subject} is new, and takes {duration(each.after)}"
+    if not each.after:
+        return f"{subject} took {duration(each.before)}, and is gone"
+    return _moved(subject, each.before, each.after)
 
 
 def _cause(differences: Sequence[Difference], change: float) -> str:
@@ -79,10 +91,9 @@ def _cause(differences: Sequence[Difference], change: float) -> str:
     order = (by.DEVICE_LINE, by.DEVICE_OPERATION, by.HOST_LINE, by.HOST_OPERATION)
     for each in (*phases[:1], *(each for kind in order for each in alike if each.by == kind)):
         if each.change / change >= _CAUSE_SHARE:
-            subject = _PHASES[each.name] if each.by == by.PHASE else quoted(each.name, 70)
-            return _moved(subject, each.before, each.after)
+            return _part(each)
         if len(phases) > 1 and (phases[0].change + phases[1].change) / change >= _CAUSE_SHARE:
-            return ", and ".join(_moved(_PHASES[p.name], p.before, p.after) for p in phases[:2])
+            return ", and ".join(map(_part, phases[:2]))
     return ""
 
 
@@ -104,7 +115,7 @@ def _time(comparison: Comparison) -> tuple[str, str]:
     pauses = _pauses(comparison) if comparison.per_step else ""
     if same:
         return "Within the noise:", f"{both}{each}. {pauses}"
-    verdict = _factor(speedup, 3 if 0.5 < speedup < 2 else 2) + each
+    verdict = _factor(speedup) + each
     verdict += " (noise unknown)" * (same is None)
     cause = _cause(comparison.differences, after - before)
     cause = cause or f"{duration(after)}, from {duration(before)}"
@@ -120,7 +131,8 @@ def _peak(comparison: Comparison) -> str:
     role = next((each for each in comparison.differences if each.by == by.ROLE), None)
     text = _moved(subject, before, after, format_size)
     if role and role.change / (after - before) >= _CAUSE_SHARE:
-        return f"{text}: {_moved(_ROLES.get(role.name, role.name), *role[2:], format_size)}."
+        sizes = f"from {format_size(role.before)} to {format_size(role.after)}"
+        return f"{text}, with {_ROLES.get(role.name, role.name)} {sizes}."
     return f"{text}."
 
 
@@ -203,6 +215,12 @@ def _runs(comparison: Comparison, labels: Sequence[str]) -> Table:
     return Table(header, rows, right=right, caption=caption)
 
 
+def _name(each: Difference) -> Cell:
+    if each.place:
+        return Paragraph(Code(plain(each.name, 64)), Muted(f"in {each.place}"))
+    return each.name if each.by in (by.PHASE, by.ROLE) else Code(each.name)
+
+
 def _changes(comparison: Comparison, kind: str) -> Table:
     unit = format_size if kind in by.IN_BYTES else duration
     wholes = comparison.peaks if kind in by.IN_BYTES else [t.median for t in comparison.times]
@@ -213,12 +231,25 @@ def _changes(comparison: Comparison, kind: str) -> Table:
         [
             *(unit(amount) if amount else "–" for amount in (each.before, each.after)),
             ("+" if each.change > 0 else "−") + unit(abs(each.change)),
-            each.name if kind in (by.PHASE, by.ROLE) else Code(each.name),
+            _name(each),
         ]
         for each in comparison.differences
         if each.by == kind and abs(each.change) > least
     ]
+    if kind == by.PHASE and [row[-1] for row in rows] == [OTHER]:
+        rows = []  # it says nothing
     return Table(["before", "after", "change", kind], rows, right=range(3), shown=_SHOWN)
+
+
+def _doubts(comparison: Comparison) -> Iterator[str]:
+    """Say what made the noise larger than the steps' own spread."""
+    times = comparison.times
+    if any(time.delay > _DOUBT_SHARE * time.median for time in times):
+        delays = " and ".join(duration(time.delay) for time in times)
+        yield f"The host was busy: a step waited {delays} for a CPU core, which counts as noise."
+    overheads = [time.overhead for time in times]
+    if times and max(overheads) - min(overheads) > _DOUBT_SHARE * min(t.median for t in times):
+        yield "A short run has only steps in detail, which are slower. That counts as noise."
 
 
 def _advice(comparison: Comparison) -> str:
@@ -244,7 +275,7 @@ def _(comparison: Comparison) -> Blocks:
     yield from (Paragraph(Strong("Gone:"), each.text) for each in comparison.went)
     yield from (Paragraph(Strong("New:"), each.text, each.advice) for each in comparison.came)
     yield _runs(comparison, labels)
-    yield Paragraph(Muted(_advice(comparison)))
+    yield Paragraph(*map(Muted, [*_doubts(comparison), _advice(comparison)]))
     yield from (_changes(comparison, kind) for kind in (by.PHASE, by.ROLE))
     for title, kinds in _FOLDS.items():
         yield Fold(title, [_changes(comparison, kind) for kind in kinds])

@@ -79,12 +79,10 @@ class Comparison(Result):
 
     @property
     def times(self) -> tuple[noise.Time, ...]:
-        def time(timing: Timing) -> noise.Time:
-            if self.per_step and timing.trace and (steps := timing.trace.steps):
-                return noise.Time(steps.median, steps.steady)
-            return noise.Time(timing.total, timing.samples, timing.floor)
-
-        return tuple(map(time, self.timings))
+        steps = [run.trace.steps for run in self.runs if run.trace and run.trace.steps]
+        if self.per_step:
+            return tuple(map(noise.of_steps, steps))
+        return tuple(map(noise.of_run, self.timings))
 
     @property
     def speedups(self) -> tuple[float, ...]:

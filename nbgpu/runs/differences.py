@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ PHASE, LAYER, HOST_LINE, DEVICE_LINE = "phase", "layer", "line on the host", "li
 HOST_OPERATION, DEVICE_OPERATION = "operation on the host", "operation on the device"
 ROLE, LAYER_AT_PEAK = IN_BYTES = "role at the peak", "layer at the peak"
 
-Parts = dict[str, dict[str, float]]  # for each way to split a run, the amount under each name
+Part = tuple[str, str, str]  # a way to split a run, the part's name, and its place
 
 
 class Difference(NamedTuple):
@@ -32,17 +32,18 @@ class Difference(NamedTuple):
     name: str
     before: float
     after: float
+    place: str = ""  # of a line, as in "load() of data.py"
 
     @property
     def change(self) -> float:
         return self.after - self.before
 
 
-def _line(line: Line) -> str:
+def _line(by: str, line: Line) -> Part:
     """Name a line without its number, which moves, or its cell, which is new at each run."""
+    function = line.function and f"{line.function}()"
     file = "" if line.in_cell else os.path.basename(line.file)
-    inside = " ".join(filter(None, [file, line.function and f"{line.function}()"]))
-    return f"{inside}: {line.source}" if inside else line.source
+    return by, line.source, " of ".join(filter(None, [function, file]))
 
 
 class Profile:
@@ -54,37 +55,26 @@ class Profile:
         self._operations = tables.operations(self._recording.events, self._unit.detail)
         self.per_step = self._unit.per_step
 
-    def _amounts(self) -> Iterator[tuple[str, str, float]]:
+    def parts(self) -> Iterator[tuple[Part, float]]:
         trace, recording, count = self._trace, self._recording, self._unit.counts[0]
         for phase in trace.phases:
             # The host's time would put all of the device's work in the phase that waits for it.
             seconds = phase.host if phase.device is None else phase.device + (phase.idle or 0)
-            yield PHASE, phase.name, seconds
+            yield (PHASE, phase.name, ""), seconds
         for layer in trace.layers:
-            yield LAYER, in_any_block(layer.name), layer.forward + layer.backward
+            yield (LAYER, in_any_block(layer.name), ""), layer.forward + layer.backward
         on_device = any(each.kind != HOST for each in self._operations) and not trace.estimated
         by = DEVICE_OPERATION if on_device else HOST_OPERATION
         for each in self._operations:
             if on_device != (each.kind == HOST):
-                yield (
-                    by,
-                    each.name,
-                    each.total / count,
-                )
+                yield (by, each.name, ""), each.total / count
         idle, events = Idleness(recording, self._unit), recording.events
         at = recording.place_at(events.asked[idle.work])
         device = np.bincount(at, events.length[idle.work], len(recording.places)) / count
         for place, host, queued in zip(recording.places, idle.host, device, strict=True):
             if place.lines:
-                yield HOST_LINE, _line(place.blamed or place.lines[-1]), host
-                yield DEVICE_LINE, _line(place.lines[-1]), queued
-
-    def parts(self) -> Parts:
-        found: Parts = defaultdict(lambda: defaultdict(float))
-        for by, name, seconds in self._amounts():
-            if seconds:
-                found[by][name] += float(seconds)
-        return found
+                yield _line(HOST_LINE, place.blamed or place.lines[-1]), host
+                yield _line(DEVICE_LINE, place.lines[-1]), queued
 
     def dtype(self) -> str | None:
         """Return the dtype in which most time went."""
@@ -96,10 +86,11 @@ class Profile:
         return max(seconds, key=seconds.__getitem__, default=None)
 
     def batches(self) -> list[str]:
-        """Return the shapes of what each detailed step's model was given first."""
+        """Return the shape that each detailed step's model, or else first operator, was given."""
         recording, events = self._recording, self._recording.events
         forward = np.array([place.phase == FORWARD for place in recording.places])
         chosen = events.of(HOST) & (events.inputs > 0) & self._unit.detail.holds(events.asked)
+        forward |= self.per_step and not forward.any()
         calls = np.flatnonzero(chosen & forward[recording.place_at(events.asked)])
         calls = calls[np.argsort(events.start[calls])]
         steps = np.searchsorted(recording.step_ends, events.start[calls])
@@ -111,22 +102,21 @@ class Profile:
         return list(dict.fromkeys(found))
 
 
-def peak_parts(memory: MemoryChange) -> Parts:
-    layers: dict[str, float] = defaultdict(int)
-    for layer in memory.layers:
-        layers[in_any_block(layer.name)] += layer.size
-    return {ROLE: dict(memory.roles), LAYER_AT_PEAK: layers}
+def peak_parts(memory: MemoryChange) -> Iterator[tuple[Part, float]]:
+    yield from (((ROLE, role, ""), size) for role, size in memory.roles.items())
+    yield from (((LAYER_AT_PEAK, in_any_block(each.name), ""), each.size) for each in memory.layers)
 
 
-def between(before: Parts, after: Parts) -> list[Difference]:
-    """Return the largest changes first, of the splits that both runs have."""
-    found = [
-        Difference(by, name, before[by].get(name, 0), after[by].get(name, 0))
-        for by in before
-        if before[by] and after.get(by)
-        for name in {**before[by], **after[by]}
-    ]
-    return sorted(found, key=lambda each: -abs(each.change))
+def between(*runs: Iterable[tuple[Part, float]]) -> list[Difference]:
+    """Return the changes between two runs, largest first, of the splits that both have."""
+    amounts: dict[Part, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for side, parts in enumerate(runs):
+        for part, amount in parts:
+            if amount:
+                amounts[part][side] += float(amount)
+    found = [Difference(by, name, a, b, place) for (by, name, place), (a, b) in amounts.items()]
+    shared = {each.by for each in found if each.before} & {each.by for each in found if each.after}
+    return sorted((each for each in found if each.by in shared), key=lambda e: -abs(e.change))
 
 
 def only_in(one: Trace, other: Trace) -> tuple[Finding, ...]:

@@ -1,25 +1,53 @@
-"""Whether two times can be told apart."""
+"""Whether two times can be told apart. benchmarks/comparing.py tries the rule for steps."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from nbgpu.analysis.steps import Steps
 from nbgpu.timing.notes import FEWEST_FOR_SPREAD
-from nbgpu.timing.values import quartiles
+from nbgpu.timing.values import Timing, quartiles
 
 SMALLEST_DIFFERENCE = 0.02  # separate runs differ by this much, however tight their samples
+HOST_SHARE = 0.05  # and the host's part of a step by this much more
+CROWDING = 0.25  # of the wait for a core: neighbours also slow the core, through its caches
+TRACING = 2  # times its estimate, which is what steps in detail may still hold of measuring
 
 
 class Time(NamedTuple):
-    """The time of a step or of a run, and the samples that it was taken from, in order."""
+    """The time of a step or of a run. Another run of the same code may give `usual` times."""
 
     median: float
     samples: Sequence[float]
+    usual: tuple[float, float]
     floor: float = 0.0  # what the measurement reads for no work at all
+    delay: float = 0.0  # of a step, waiting for a CPU core
+    overhead: float = 0.0  # of measuring a step, which has been taken off
 
     @property
     def iqr(self) -> float | None:
         lower, upper = quartiles(self.samples or [self.median])
         return upper - lower if len(self.samples) > 1 else None
+
+
+def of_run(timing: Timing) -> Time:
+    usual = quartiles(timing.samples or [timing.total])
+    return Time(timing.total, timing.samples, usual, timing.floor)
+
+
+def of_steps(steps: Steps) -> Time:
+    """Steps in a row are alike, or come in bursts, so the means of a few stretches are the samples.
+
+    The load drifts between runs too, which no spread shows. So the wait for a core is left out.
+    """
+    own = np.subtract(steps.steady, steps.delays)
+    stretches = np.array_split(own, min(FEWEST_FOR_SPREAD, len(own)))
+    # A host that runs ahead ends its steps sooner than the device does.
+    means = [max(float(each.mean()), steps.busy) for each in stretches]
+    margin = SMALLEST_DIFFERENCE * max(means) + HOST_SHARE * (max(means) - steps.busy)
+    usual, delay = (min(means), max(means) + margin), float(np.mean(steps.delays))
+    return Time(steps.median, steps.steady, usual, delay=delay, overhead=steps.overhead)
 
 
 def within_noise(one: Time, other: Time) -> bool | None:
@@ -29,4 +57,6 @@ def within_noise(one: Time, other: Time) -> bool | None:
         return True
     if min(len(one.samples), len(other.samples)) < FEWEST_FOR_SPREAD:
         return None
-    return quartiles(slow.samples)[0] <= quartiles(fast.samples)[1]
+    handicap = CROWDING * max(0, slow.delay - fast.delay)
+    handicap += TRACING * max(0, slow.overhead - fast.overhead)
+    return slow.usual[0] - handicap <= fast.usual[1]

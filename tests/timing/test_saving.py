@@ -88,7 +88,7 @@ def test_two_stacked_runs_are_explained_by_name_and_from_files(shell):
     found = {(each.by, each.name): each for each in comparison.differences}
     assert found["role at the peak", "activations"].change > 0
     assert found["layer at the peak", "blocks.*"].change > 0
-    assert found["line on the host", "models.py __getitem__(): time.sleep(self.delay)"].after == 0
+    assert found["line on the host", "time.sleep(self.delay)"].after == 0
     assert "role at the peak" in (shell.folder / "both.html").read_text()
     alone = nbgpu.compare(*(timing.memory for timing in comparison.timings))
     assert str(alone).startswith("The peak rose") and alone.peaks == comparison.peaks
