@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from nbgpu import log
 from nbgpu.errors import UsageError
 
-_MOST_JOINED = 6
+_MOST_JOINED, _OLD_CELLS = 6, "_ipython_cache"
 _ESCAPES = {"run_line_magic": "%", "run_cell_magic": "%%", "system": "!"}
 
 
@@ -61,8 +61,9 @@ class SourceFile(dict[int, Line]):
     def __init__(self, file: str, *, parse: bool = True) -> None:
         linecache.checkcache(file)  # it may have been edited and imported again
         self._file, self.text = file, linecache.getlines(file)
-        # IPython gives its cells to linecache with no time of change.
-        self._in_cell = file.startswith("<") or linecache.cache.get(file, ())[1:2] == (None,)
+        # IPython gives its cells to linecache with no time of change, or before 8 in a cache too.
+        timeless = linecache.cache.get(file, ())[1:2] == (None,)
+        self._in_cell = timeless or file[:1] == "<" or file in getattr(linecache, _OLD_CELLS, ())
         self.looped: set[int] = set()  # the statements in a loop of their own function
         self.calling: set[int] = set()  # those that call something
         with log.suppressed(f"parsing {file}", SyntaxError, ValueError, RecursionError):

@@ -48,7 +48,7 @@ class Place(NamedTuple):
 
     def at(self, line: Line) -> "Place":
         """Return the place of one of the user's lines that this one has called."""
-        callers = tuple(each for each in self.lines[:_MOST_LINES] if each is not line)
+        callers = tuple(each for each in self.lines[:_MOST_LINES] if each != line)
         return Place((*callers, line), None, *self[2:])
 
     def inside(self, mark: str, batch: Batch | None = None) -> "Place":

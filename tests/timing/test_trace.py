@@ -409,7 +409,9 @@ class TestPyTorchOnTheCpu:
         )
         assert "stopped early, as the code started its own" in reply.text
         assert (shell.value(seen), count(shell, "aten::addmm")) == (1, 1)
-        assert "stopped early" in trace(shell, "with torch.autograd.profiler.emit_itt(): pass").text
+        if shell.value("torch.profiler.itt.is_available()"):
+            reply = trace(shell, "with torch.autograd.profiler.emit_itt(): pass")
+            assert "stopped early" in reply.text
 
     def test_a_loaders_workers_record_nothing(self, shell):
         shell.run("""
@@ -443,15 +445,18 @@ class TestPyTorchOnTheCpu:
             def run():
                 for _ in range(3):
                     module(x), whole(x), step(x)
-            frames = lambda: torch._dynamo.utils.counters["frames"]["total"]
-            run(); plain, before = graphs[:], frames()
-            run(); assert (graphs, frames()) == (plain, before)
+            def forget():
+                torch.compiler.reset(), graphs.clear(), torch._dynamo.utils.counters.clear()
+            run()
         """)
-        shell.run("torch.compiler.reset(); graphs.clear(); run(); once = frames() - before")
-        shell.run("torch.compiler.reset(); plain = graphs[:]; graphs.clear(); before = frames()")
+        compiled = "len(graphs), torch._dynamo.utils.counters['frames']['total']"
+        shell.run("forget(); run(); forget(); run()")
+        plain = shell.value(compiled)
+        shell.run("forget()")
         for cell in (f"%%{magic}\nrun()", "run()", f"%%{magic}\nrun()"):
             assert "Warning" not in shell.run(cell).stderr
-            assert shell.value("len(graphs), frames() - before") == shell.value("len(plain), once")
+            assert shell.value(compiled) == plain
+        shell.run("torch.compiler.reset(); __import__('gc').collect()")  # or `%reset` fails on 2.6
 
     def test_a_long_call_stops_the_profiler_even_if_it_calls_no_python(self, shell):
         shell.run("""
