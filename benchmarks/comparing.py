@@ -14,11 +14,10 @@ import time
 from statistics import median
 
 import numpy as np
+from printing import text_table
 
 import nbgpu
 from nbgpu.hardware import host
-from nbgpu.report import text
-from nbgpu.report.blocks import Table
 
 STEPS, MORE_STEPS, PARTS = 20, 30, 5
 VALUES = np.linspace(0, 1, 100_000)
@@ -105,7 +104,7 @@ def main():
         "20% more: faster",
     ]
     print(f"Host: {host.cpu_name()}, {os.cpu_count()} cores, {options.neighbours} neighbours")
-    print(text.render([Table(header, rows, right=range(1, 5))]))
+    print(text_table([header, *rows], right=range(1, 5)))
     print("The target for the same code is 19 of 20.")
 
 

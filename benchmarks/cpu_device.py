@@ -12,11 +12,11 @@ import time
 from importlib.util import find_spec
 
 import numpy as np
+from printing import text_table
 
 import nbgpu
 from nbgpu import kernels
 from nbgpu.hardware import host
-from nbgpu.report.markup import text_table
 from nbgpu.units import format_duration
 
 SIDE, TILE = 256, 16

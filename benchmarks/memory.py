@@ -20,12 +20,12 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
+from printing import text_table
 
 import nbgpu
 from nbgpu.hardware import host
 from nbgpu.holders import Roots, find_holders
 from nbgpu.monitor.usage import DeviceMemory
-from nbgpu.report.markup import text_table
 from nbgpu.units import GIB, format_duration, format_size
 
 

@@ -22,13 +22,14 @@ import tracemalloc
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from printing import text_table
+
 import nbgpu
 from nbgpu.hardware import host
 from nbgpu.monitor.history import History
 from nbgpu.monitor.sampler import Sampled, Snapshot
 from nbgpu.monitor.sources import Reading, Source
 from nbgpu.monitor.usage import DeviceMemory
-from nbgpu.report.markup import text_table
 from nbgpu.report.panel.cards import cards
 from nbgpu.report.panel.frame import compose
 from nbgpu.units import GIB, MIB, format_duration, format_size

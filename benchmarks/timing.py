@@ -17,10 +17,11 @@ from statistics import median
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+from printing import text_table
+
 import harness
 import standin
 from nbgpu.hardware import host
-from nbgpu.report.markup import text_table
 from nbgpu.units import format_duration
 from standin import build, setup_cupy
 

@@ -14,16 +14,6 @@ def layout(value: object) -> Iterable[Any]:
     raise NotImplementedError(f"no view lays out {type(value).__name__}")
 
 
-@singledispatch
-def as_text(value: object) -> str:
-    return str(import_module("nbgpu.report.text").render(layout(value)))
-
-
-@singledispatch
-def as_html(value: object) -> str:
-    return str(import_module("nbgpu.report.html").render(layout(value)))
-
-
 class Result:
     """Subclasses are frozen dataclasses that name the view module which draws them.
 
@@ -33,13 +23,15 @@ class Result:
 
     _view: ClassVar[str]
 
-    def __str__(self) -> str:
+    def _render(self, form: str) -> str:
         import_module(f"nbgpu.report.{self._view}")
-        return as_text(self)
+        return str(import_module(f"nbgpu.report.{form}").render(layout(self)))
+
+    def __str__(self) -> str:
+        return self._render("text")
 
     def _repr_html_(self) -> str:
-        import_module(f"nbgpu.report.{self._view}")
-        return as_html(self)
+        return self._render("html")
 
     def __init_subclass__(cls) -> None:
         # IPython takes a dataclass's own __repr__ over an inherited _repr_pretty_.
