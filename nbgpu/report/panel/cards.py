@@ -1,8 +1,8 @@
 """The Memory tab: one card a device."""
 
 import html
+from functools import lru_cache
 
-from nbgpu.monitor.sampler import Sampled, Snapshot
 from nbgpu.monitor.usage import DeviceMemory
 from nbgpu.report.html import escape, prose
 from nbgpu.report.memory import subtitle, title
@@ -14,10 +14,10 @@ from nbgpu.units import format_size, plain
 _FRESH_S = 3
 
 
-def _head(device: Sampled) -> str:
-    memory, trouble = device.memory, warning(device)
+@lru_cache  # here and below, since a cell seldom changes more than one of many GPUs
+def _head(memory: DeviceMemory, bound: bool, trouble: str) -> str:
     name = subtitle(memory).removeprefix("NVIDIA ")
-    badge = '<span class="ng-badge">bound</span>' if device.bound else ""
+    badge = '<span class="ng-badge">bound</span>' if bound else ""
     figure = f"<b>{format_size(memory.used)}</b> of {format_size(memory.total)}"
     return (
         f'<div class="ng-head"><b>{escape(title(memory.label))}</b>{badge}'
@@ -27,7 +27,8 @@ def _head(device: Sampled) -> str:
     )
 
 
-def _split(memory: DeviceMemory, snapshot: Snapshot) -> str:
+@lru_cache
+def _split(memory: DeviceMemory, asked: float | None) -> str:
     split, total = parts(memory), memory.total or 1
     bar = "".join(
         f'<i class="ng-{part.style}" style="width:{100 * part.size / total:.2f}%"></i>'
@@ -38,23 +39,22 @@ def _split(memory: DeviceMemory, snapshot: Snapshot) -> str:
         f'<span><i class="ng-{style}"></i>{name} <b>{format_size(size)}</b></span>'
         for style, name, size in (*split, ("free", "free", memory.free))
     )
-    asked = snapshot.pools_time
-    if memory.in_use is not None and asked and snapshot.time - asked > _FRESH_S:
+    if memory.in_use is not None and asked:
         keys += f'<span class="ng-date">in use and cached as of {clock(asked)}</span>'
     return f'<div class="ng-bar">{bar}</div><div class="ng-keys">{keys}</div>'
 
 
 def cards(frame: Frame) -> str:
     snapshot, drawn = frame.snapshot, ""
+    old = snapshot.pools_time and snapshot.time - snapshot.pools_time > _FRESH_S
     for device in snapshot.devices:
-        body = _head(device)
+        body = _head(device.memory, device.bound, warning(device))
         if chart := frame.charts.get(device.memory.uuid):
             body += f'<div class="ng-plot">{chart.svg}{chart.tips}</div>'
-            body += _split(device.memory, snapshot)
+            body += _split(device.memory, snapshot.pools_time if old else None)
         drawn += f'<div class="ng-card{" ng-stale" if device.stale else ""}">{body}</div>'
     note = f'<div class="ng-warning">{prose(snapshot.note)}</div>' if snapshot.note else ""
     for found, sentence in zip(snapshot.explanations, sentences(snapshot), strict=True):
-        note += (
-            f'<div class="ng-warning{"" if found.running else " ng-past"}">{prose(sentence)}</div>'
-        )
+        style = "ng-warning" if found.running else "ng-warning ng-past"
+        note += f'<div class="{style}">{prose(sentence)}</div>'
     return f'{note}<div class="ng-cards{" ng-compact" * is_compact(snapshot)}">{drawn}</div>'

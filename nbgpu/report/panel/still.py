@@ -3,17 +3,18 @@
 import base64
 import html
 import textwrap
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
-from nbgpu.monitor.sampler import Sampled
-from nbgpu.monitor.usage import MemoryUsage
+from nbgpu.monitor.usage import DeviceMemory, MemoryUsage
 from nbgpu.report.memory import subtitle, title
 from nbgpu.report.panel.explanations import sentences
 from nbgpu.report.panel.frame import Frame, is_compact, parts, warning
 from nbgpu.report.timeline import date_and_clock, span
 from nbgpu.units import format_size, plain
 
-_WIDTH, _MARGIN = 760, 14
+_WIDTH, _MARGIN, _HEADING = 760, 14, 16
 _AFTER_RELOAD = "The live panel returns when the running cell ends, or with %gpumem."
 _ALERT = "#a64600"
 _SMALL, _LINE, _LETTER = 'font-size="10"', 13, 5.8  # small type, and its sizes in pixels
@@ -34,17 +35,14 @@ def _wrap(items: list[str], width: float) -> list[str]:
     return lines
 
 
-def _card(device: Sampled, frame: Frame, width: float) -> tuple[str, int]:
-    """Return one device's drawing, and its height."""
-    memory, y = device.memory, 16
+@lru_cache  # a cell seldom changes more than one of many GPUs
+def _card(memory: DeviceMemory, trouble: str, chart: int, width: float) -> tuple[str, int]:
+    """Return one device's words, around a chart of the given height, and the whole height."""
     heading = plain(f"{title(memory.label)} · {subtitle(memory)}".rstrip("· "), int(width / 11))
-    drawn = _text(0, 12, heading, 'font-weight="600"')
-    keys = [warning(device)]
-    if chart := frame.charts.get(memory.uuid):
+    drawn, keys, y = _text(0, 12, heading, 'font-weight="600"'), [trouble], _HEADING + chart
+    if chart:
         figure = f"{format_size(memory.used)} of {format_size(memory.total)}"
         drawn += _text(width, 12, figure, 'text-anchor="end"')
-        drawn += f'<svg y="{y}" width="{width:g}" height="{chart.height}">{chart.svg}</svg>'
-        y += chart.height
         keys += [f"{part.name} {format_size(part.size)}" for part in parts(memory) if part.size]
         keys.append(f"free {format_size(memory.free)}")
     for line in _wrap(keys, width):
@@ -53,11 +51,21 @@ def _card(device: Sampled, frame: Frame, width: float) -> tuple[str, int]:
     return drawn, y
 
 
+def _cards(frame: Frame, width: float) -> Iterator[tuple[str, int]]:
+    for device in frame.snapshot.devices:
+        chart = frame.charts.get(device.memory.uuid)
+        drawn, height = _card(device.memory, warning(device), chart.height if chart else 0, width)
+        if chart:
+            size = f'width="{width:g}" height="{chart.height}"'
+            drawn += f'<svg y="{_HEADING}" {size}>{chart.svg}</svg>'
+        yield drawn, height
+
+
 def picture(frame: Frame) -> str:
     """Return a whole SVG document, on white so that it suits any theme."""
     across = 2 if is_compact(frame.snapshot) else 1
     width = (_WIDTH - _MARGIN) / across - _MARGIN
-    cards = [_card(device, frame, width) for device in frame.snapshot.devices]
+    cards = list(_cards(frame, width))
     body, y = "", _MARGIN
     for sentence in sentences(frame.snapshot):
         for line in _wrap([sentence], (_WIDTH - 2 * _MARGIN) / 1.1):  # in larger type
