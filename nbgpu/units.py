@@ -107,6 +107,14 @@ def format_duration(seconds: float | None) -> str:
     return "0 s"
 
 
+def format_age(seconds: float) -> str:
+    """Return a duration in the largest unit of which it has at least two."""
+    for unit, length in (("days", 86400), ("hours", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds // 1:.0f} s"
+
+
 def plain(text: object, width: int | None = None) -> str:
     """Return one line with no control characters, which a terminal would obey."""
     if not (line := str(text)).isprintable():

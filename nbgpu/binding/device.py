@@ -6,7 +6,7 @@ from nbgpu.binding.leases import Lease
 from nbgpu.hardware.gpu import Gpu, Process
 from nbgpu.hardware.processes import Job
 from nbgpu.result import Result
-from nbgpu.units import format_size
+from nbgpu.units import format_age, format_size
 
 
 @dataclass(frozen=True)
@@ -120,14 +120,6 @@ def count_occupants(device: Device) -> int:
 
 def _some(names: list[str]) -> str:
     return " and ".join(names if len(names) <= 2 else [names[0], f"{len(names) - 1} more"])
-
-
-def format_age(seconds: float) -> str:
-    """Return a duration in the largest unit of which it has at least two."""
-    for unit, length in (("days", 86400), ("hours", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit}"
-    return f"{seconds // 1:.0f} s"
 
 
 def own_file(job: Job) -> str | None:

@@ -158,14 +158,16 @@ class Run:
 
     def _may_be_others(self, uuid: str, reading: Reading, load: float) -> bool:
         """The driver's load is that of all processes, and of all of this one's threads."""
-        if load <= 2 * fmean(self._background.get(uuid) or [0]):
-            return True
+        as_before = load <= 2 * fmean(self._background.get(uuid) or [0])
         others, before = _others(reading), self._before.get(uuid, reading)
-        if others is None or others < _OTHER_PROCESS:
-            return False
+        if others is None:
+            return as_before
+        seen_using_it = self.calls_library or reading.own != before.own
+        if others < _OTHER_PROCESS:
+            return as_before and not seen_using_it
         earlier = _others(before)
         arrived = earlier is not None and others > earlier + _OTHER_PROCESS
-        return arrived or not (self.calls_library or reading.own != before.own)
+        return as_before or arrived or not seen_using_it
 
     def _rising(self, uuid: str, reading: Reading) -> Rising | None:
         gpu = self.gpus[uuid]

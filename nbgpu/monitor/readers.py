@@ -96,7 +96,7 @@ class Readers:
     def read(self, devices: Sequence[Device]) -> float:
         """Wait for the devices that are not stale. Return the processor seconds that it took."""
         wanted = sorted((d for d in devices if d.asked_at is None), key=lambda d: d.stale)
-        self._waiting, loops = deque(wanted), []
+        self._waiting, loops = deque(wanted), list[quiet.Loop]()
         while self._waiting and len(loops) < len(wanted):
             loops.append(self._idle_loop())
             loops[-1].request()

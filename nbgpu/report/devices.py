@@ -2,7 +2,7 @@
 
 import os
 
-from nbgpu.binding.device import Device, details, format_age, lease_holder, own_file
+from nbgpu.binding.device import Device, details, lease_holder, own_file
 from nbgpu.binding.inventory import QueueEntry, Survey
 from nbgpu.hardware.gpu import Process
 from nbgpu.report import text
@@ -23,7 +23,7 @@ from nbgpu.report.blocks import (
     Words,
 )
 from nbgpu.result import layout
-from nbgpu.units import GIB, UNKNOWN, format_size, plain, plural
+from nbgpu.units import GIB, UNKNOWN, format_age, format_size, plain, plural
 
 _HEADER = ("GPU", "Name", "Memory", "Used", "Load", "Temp", "State", "Who")
 _MOST_GRAPHICS_LISTED = 3

@@ -10,11 +10,12 @@ import time
 
 import pytest
 
-from nbgpu.binding.device import Device, format_age
+from nbgpu.binding.device import Device
 from nbgpu.binding.inventory import Survey
 from nbgpu.hardware import processes
 from nbgpu.hardware.gpu import Process
 from nbgpu.report import devices, listing
+from nbgpu.units import format_age
 
 COMMAND = [sys.executable, "-m", "nbgpu"]
 AGE = r"running for \d+ (s|min)"

@@ -75,6 +75,7 @@ def test_a_place_is_named_only_if_it_stands_out(samples, ending):
     [
         ({"seconds": 14, "load": 18}, 18),
         ({"seconds": 14, "load": 18, "library": False}, 18),  # one that nbgpu does not know
+        ({"seconds": 14, "load": 18, "background": 90}, 18),  # the panel began just after work
         ({"seconds": 70, "load": lambda t: 100 * (t % 10 < 1)}, 10),  # slow steps
         ({"seconds": 30, "load": 18, "others": 9 * GIB}, 18),  # an idle neighbour
         ({"seconds": 30, "load": 18, "others": GIB, "background": 3}, 18),  # a desktop
@@ -104,7 +105,7 @@ QUIET = {
         "others": GIB,
         "library": False,
     },
-    "a thread that was at work before the cell": {"load": 18, "background": 18},
+    "a thread that was at work before the cell": {"load": 18, "background": 18, "library": False},
     "not our GPU": {"load": 18, "own": 0, "others": lambda t: t * 100 * MIB},
     "the host": {"load": 18, "own": lambda t: GIB + t * 100 * MIB, "device": "cpu"},
     "a neighbour's leak": {"load": 95, "others": lambda t: t * 100 * MIB},

@@ -5,16 +5,9 @@ import os
 from nbgpu.monitor.explainer import Explanation, Rising, Starved
 from nbgpu.monitor.sampler import Snapshot
 from nbgpu.report.memory import title
-from nbgpu.units import format_size, quoted
+from nbgpu.units import format_age, format_size, quoted
 
-_SOURCE_WIDTH = 48
-
-
-def _roughly(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{seconds:.0f} s"
+_SOURCE_WIDTH = 64
 
 
 def _starved(found: Starved, gpu: str, running: bool) -> str:
@@ -33,7 +26,7 @@ def _rising(found: Rising, gpu: str, running: bool) -> str:
     return (
         f"{whose} {'keeps' if running else 'kept'} rising, by {format_size(60 * found.rate)} a "
         f"minute. At that rate {gpu} {'will be' if running else 'would have been'} full in "
-        f"{_roughly(found.full_in)}."
+        f"{format_age(found.full_in)}."
     )
 
 

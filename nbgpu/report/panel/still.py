@@ -14,10 +14,12 @@ from nbgpu.report.panel.frame import Frame, is_compact, parts, warning
 from nbgpu.report.timeline import date_and_clock, span
 from nbgpu.units import format_size, plain
 
-_WIDTH, _MARGIN, _HEADING = 760, 14, 16
-_AFTER_RELOAD = "The live panel returns when the running cell ends, or with %gpumem."
+_WIDTHS = {1: 540, 2: 760}  # by the cards in a row. A narrow page scales the picture down
+_MARGIN, _HEADING = 14, 16
+_AFTER_RELOAD = "The live panel returns when the running cell ends, or with %gpumem"
 _ALERT = "#a64600"
 _SMALL, _LINE, _LETTER = 'font-size="10"', 13, 5.8  # small type, and its sizes in pixels
+_LARGER = 1.1  # the usual type, against the small one
 
 
 def _text(x: float, y: float, words: str, style: str = "") -> str:
@@ -64,11 +66,12 @@ def _cards(frame: Frame, width: float) -> Iterator[tuple[str, int]]:
 def picture(frame: Frame) -> str:
     """Return a whole SVG document, on white so that it suits any theme."""
     across = 2 if is_compact(frame.snapshot) else 1
-    width = (_WIDTH - _MARGIN) / across - _MARGIN
+    whole = _WIDTHS[across]
+    width = (whole - _MARGIN) / across - _MARGIN
     cards = list(_cards(frame, width))
     body, y = "", _MARGIN
     for sentence in sentences(frame.snapshot):
-        for line in _wrap([sentence], (_WIDTH - 2 * _MARGIN) / 1.1):  # in larger type
+        for line in _wrap([sentence.replace("`", "")], (whole - 2 * _MARGIN) / _LARGER):
             body += _text(_MARGIN, y + 10, line, f'fill="{_ALERT}"')
             y += _LINE + 4
     for first in range(0, len(cards), across):
@@ -78,16 +81,17 @@ def picture(frame: Frame) -> str:
             body += f'<g transform="translate({x:g} {y})">{card}</g>'
         y += max(height for _, height in row) + _MARGIN
     snapshot = frame.snapshot
-    caption = f"Not live: the {span(frame.window.seconds)} up to {date_and_clock(snapshot.time)}. "
-    caption += _AFTER_RELOAD if snapshot.cell_running else "Run %gpumem for the live panel."
-    bottom = y + 22
+    date = f"Not live: the {span(frame.window.seconds)} up to {date_and_clock(snapshot.time)}"
+    advice = _AFTER_RELOAD if snapshot.cell_running else "Run %gpumem for the live panel"
+    for line in _wrap([date, advice], whole - 2 * _MARGIN):
+        body += _text(_MARGIN, y + 10, line, _SMALL)
+        y += _LINE
+    bottom = y + 9
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom}" '
-        f'viewBox="0 0 {_WIDTH} {bottom}" font-family="sans-serif" font-size="12" color="#444" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{whole}" height="{bottom}" '
+        f'viewBox="0 0 {whole} {bottom}" font-family="sans-serif" font-size="12" color="#444" '
         f'fill="currentColor">'
-        f'<rect width="100%" height="100%" rx="8" fill="#fff" stroke="#ddd"/>{body}'
-        + _text(_MARGIN, bottom - 12, caption, _SMALL)
-        + "</svg>"
+        f'<rect width="100%" height="100%" rx="8" fill="#fff" stroke="#ddd"/>{body}</svg>'
     )
 
 
