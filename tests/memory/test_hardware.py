@@ -69,7 +69,8 @@ def test_the_peak_its_line_and_what_free_returns_match_known_work(kernel, name):
     for options in ("", "", "--lines"):
         notebook.run(f"%%gpumem {options} -v m\nkept = take(2**27)\ntake(2**28)\ndel kept")
         assert notebook.value("m.delta, m.peak, m.exact") == (0, 448 * MIB, True)
-    assert notebook.value("[each.size >> 20 for each in m.at_peak]") == [384, 64]
+    alive = notebook.value("[(each.number is None, each.size >> 20) for each in m.at_peak]")
+    assert [sum(size for old, size in alive if old == before) for before in (0, 1)] == [384, 64]
     assert notebook.value("[line.peak >> 20 for line in m.lines[:3]]") == [192, 448, 192]
 
     notebook.run("%gpumem free\ntake(2**30)\nsmall = take(2**25)")
