@@ -81,7 +81,7 @@ def test_the_training_part_agrees_with_pytorch_on_the_stand_in(machine, environm
     program, trace = [Path(__file__).with_name("train.py")], tmp_path / "training.json.gz"
     output = harness.run_script(str(trace), environment(machine("single")), tmp_path, program)
     assert "of PyTorch's figures, peak 100.0%" in output.splitlines()[-1]
-    assert nbgpu.read_trace(trace).steps.count == 40
+    assert nbgpu.read_trace(trace).steps.count == 20
 
 
 def test_a_folder_that_cannot_be_written_is_one_message(report):

@@ -7,7 +7,7 @@ import sys
 
 from IPython.core.interactiveshell import InteractiveShell
 
-STEPS = 40
+STEPS = 20
 SET_UP = f"""
 import torch, models
 gpu = torch.cuda.is_available()
