@@ -22,6 +22,7 @@ LAUNCHING_S = 50e-6  # of the host's time on either side of a launch belongs to 
 LAUNCHING_SHARE = 0.1  # of a line's time, for it to count as one that launches work
 DISPATCH_GAP_S = 1e-3  # Python and a framework need less than this from one launch to the next
 SET_UP_S = 0.2  # a call that takes this long with the device idle is starting CUDA or a library
+SLACK = 1.05  # by which the host's time may exceed a step's, before it is scaled to fit
 SEEN_SHARE = 0.3  # of a pause's usual time, for the detailed steps to tell how much of it is hidden
 
 _SET_UP_CALL = r"(cuda|cu|hip)(Malloc|Free|HostAlloc|DeviceGet|Module|Library|StreamCreate)\w*"
@@ -77,7 +78,7 @@ class Idleness:
         self.host = self.by_place(unit.steady) / unit.counts[1]
         self.host *= min(1.0, unit.length / (self.host.sum() or 1))
         self.host_later = self.by_place(unit.later) / unit.counts[2]
-        self.host_later *= min(1.0, unit.mean / (self.host_later.sum() or 1))
+        self.host_later *= min(1.0, SLACK * unit.mean / (self.host_later.sum() or 1))
         self.pauses = self._pauses()
         self.exposed = self._exposed()
         self.waiting, self.hidden_waiting = self._waiting()

@@ -76,7 +76,8 @@ def analyse(recording: Recording) -> Trace:
         found = []
     operations = tables.operations(events, scope)
     work = events.cover(events.on_device & scope.holds(events.asked))
-    named = any(each.id != "float32" for each in found) if judged.id == HOST_BOUND else bool(found)
+    explaining = [each for each in found if each.id != "float32" or judged.id != HOST_BOUND]
+    named = max((each.seconds for each in explaining), default=0.0)
     return Trace(
         span=(scope | work).total,
         busy=None if recording.blind else work.total,

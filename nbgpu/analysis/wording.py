@@ -155,11 +155,11 @@ def finding(cause: Cause, unit: Unit) -> tuple[str, str]:
     return text, f"{advice} Up to {gain:.1f}× faster."
 
 
-def _steps(unit: Unit) -> str:
+def _steps(unit: Unit, largest: float) -> str:
     if not (steps := unit.steps):
         return ""
     text = f"{plural(steps.count, 'step')} of {duration(steps.median)}"
-    if steps.mean > 1.1 * steps.median:
+    if steps.mean > 1.1 * steps.median or largest > steps.median:
         text += f" ({duration(steps.mean)} on average, with pauses)"
     apart = [f"{duration(steps.setup)} of set-up"] * (steps.setup > steps.median / 2)
     apart += [f"a first step of {duration(steps.first)}"] * (steps.first > 2 * steps.median)
@@ -181,10 +181,10 @@ def _copy_advice(name: str) -> str:
 
 
 def headline(
-    judged: Judgement, idle: Idleness, operations: Sequence[Operation], named: bool
+    judged: Judgement, idle: Idleness, operations: Sequence[Operation], named: float
 ) -> tuple[str, str]:
-    """Return what comes before the findings, and its advice. `named` is whether there are any."""
-    recording, unit, steps = idle.recording, idle.unit, _steps(idle.unit)
+    """Return what comes before the findings, and its advice. `named` is the largest's seconds."""
+    recording, unit, steps = idle.recording, idle.unit, _steps(idle.unit, named)
     waited = bool((recording.waited & unit.detail).total)
     most = "" if named or unit.per_step else _most_time(idle, idle.host)
     if not recording.windows.total:

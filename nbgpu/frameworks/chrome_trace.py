@@ -51,6 +51,7 @@ _BLOCKING_CALL = re.compile(
 )
 # Even the "Async" call waits for a copy to pageable memory, and for a large one from there.
 _PAGEABLE, _DOWNLOAD = re.compile(r"Memcpy .*Pageable.*"), re.compile(r"Memcpy DtoH .*")
+_COPY_CALL = re.compile(r"(cuda|cu|hip)Memcpy\w*")
 _LAUNCH = re.compile(r"(cuda|cu|hip)\w*Launch(Cooperative)?Kernel\w*")
 _CAPTURE = re.compile(r"(cuda|cu|hip)StreamBeginCapture\w*")
 _RANGE = re.compile(r"(ProfilerStep#|Optimizer\.\w+#|enumerate\(DataLoader\)#).*")
@@ -232,16 +233,18 @@ class _Joiner:
 
     def _mark_waits(self, waits: NDArray[np.bool_]) -> None:
         """`.item()` and `.cpu()` are a copy and a wait in several operators. Each is one stall."""
-        parent, name = self.parent, self.name
+        parent, name, copies = self.parent, self.name, self._named(_COPY_CALL)
         previous, (item, free) = -1, map(self._capture.texts.get, ("aten::item", "cudaFree"))
         for index in sorted(np.flatnonzero(waits), key=lambda i: (self.row[i], self.start[i])):
             outer = index
             while parent[outer] >= 0 and self.is_operator[parent[outer]] and name[outer] != item:
                 outer = parent[outer]
             self.kind[index], self.operator[index] = KINDS.index(WAIT), name[outer]
-            # So are the many frees of `empty_cache`.
-            again = name[outer] == name[previous] == free
-            again &= self.start[outer] - self.end[previous] < _NEXT_CALL_S
+            # So are the many frees of `empty_cache`, and CuPy's copy with the wait after it.
+            again = name[outer] == name[previous] == free or (
+                copies[previous] and not copies[outer]
+            )
+            again &= previous >= 0 and self.start[outer] - self.end[previous] < _NEXT_CALL_S
             self.queued[index] = math.nan if outer == previous or again else self.start[index]
             previous = outer
 

@@ -148,26 +148,27 @@ def _groups(spans: Spans, whole: float, most: int) -> list[slice]:
     return [slice(*pair) for pair in zip(firsts, [*firsts[1:], count], strict=True)]
 
 
-def _bars(spans: Spans, whole: float, y: int, height: int, most: int) -> Iterator[str]:
+def _bars(spans: Spans, whole: float, y: int, most: int) -> Iterator[str]:
     """A bar of many spans takes the name that fills most of it, and is lower if they are sparse."""
     for number, group in enumerate(_groups(spans, whole, most)):
         own = Spans(spans.starts[group], spans.ends[group], spans.label[group], spans.names)
         start, end, count = own.starts[0], own.ends.max(), len(own.starts)
         name, kind = own.names[int(np.bincount(own.label, own.ends - own.starts + 1e-12).argmax())]
         name, tip = plain(name, _LONGEST_TIP), f"{duration(end - start)} at {duration(start)}"
-        opacity, drawn = 0.8 if number % 2 else 1, height  # sets neighbours apart
+        opacity, drawn = 0.8 if number % 2 else 1, _BAR  # sets neighbours apart
         if count > 1:
             full = charts.covered(own, np.array([start, end]))[0] / (end - start or 1)
             tip = f"and others: {count:,} in {tip}, {full:.0%} full"
             # A paler bar would be lost on a dark theme.
-            opacity, drawn = 1, round(height * max(_LOWEST, full))
+            opacity, drawn = 1, round(_BAR * max(_LOWEST, full))
         x, right = (100 * np.clip([start, end], 0, whole) / whole).tolist()
-        width = max(right - x, 0.2)  # none too thin to see
+        width = max(right - x, 0.2)  # none too thin to see, but lower than a true one
+        drawn = min(drawn, round(_BAR * max(_LOWEST, (right - x) / width)))
         paint = f'fill="{kind.colour}" opacity="{opacity:.2g}"'
-        yield _rect(x, width, y + height - drawn, drawn, paint, f"{name} · {tip}")
-        if count == 1 and height == _BAR and width >= _LABELLED_FROM:
+        yield _rect(x, width, y + _BAR - drawn, drawn, paint, f"{name} · {tip}")
+        if count == 1 and width >= _LABELLED_FROM:
             ink = f' fill="{"#fff" if kind.colour == BLUE else "#000"}"'
-            place = f'x="{x:.2f}%" y="{y}" width="{width - 0.3:.2f}%" height="{height}"'
+            place = f'x="{x:.2f}%" y="{y}" width="{width - 0.3:.2f}%" height="{_BAR}"'
             yield f'<svg {place} pointer-events="none">{_text("3", 13, name, more=ink)}</svg>'
 
 
@@ -190,9 +191,9 @@ def _lanes(timeline: Timeline, description: str) -> str:
         parts.append(_label(x, bottom + 12, duration(tick) if tick else "0"))
     for row, (title, lane) in enumerate(zip(titles, timeline.lanes, strict=True)):
         y = row * _LANE
-        parts += [_text("-6", y + 13, title, "end"), *_bars(lane.work, whole, y, _BAR, most)]
+        parts += [_text("-6", y + 13, title, "end"), *_bars(lane.work, whole, y, most)]
         if lane.waits:
-            parts += _bars(lane.waits, whole, y + _BAR - 3, 7, most)
+            parts += _bars(lane.waits, whole, y, most)
     kinds = dict.fromkeys(spans.names[i][1] for spans in every for i in np.unique(spans.label))
     parts.append(_legend(kinds, left, bottom + 29))
     return _picture("Timeline", description, left, bottom + 34, parts)

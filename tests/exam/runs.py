@@ -117,13 +117,13 @@ def trainer(plant, steps=STEPS):
             model.after_step()
 
     quiet = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no"}
+    quiet["disable_tqdm"] = True
     settings = transformers.TrainingArguments(
         tempfile.gettempdir(), max_steps=steps, logging_nan_inf_filter=False, **quiet
     )
     settings._n_gpu = 1  # or it would wrap the model in DataParallel
     made = transformers.Trainer(Model(plant), settings, callbacks=[AfterStep])
     made.get_train_dataloader = lambda: loader(plant)
-    made.remove_callback(transformers.ProgressCallback)
     return made.train
 
 

@@ -451,11 +451,12 @@ class TestPyTorchOnTheCpu:
         """)
         compiled = "len(graphs), torch._dynamo.utils.counters['frames']['total']"
         shell.run("forget(); run(); forget(); run()")
-        plain = shell.value(compiled)
+        graphs, frames = shell.value(compiled)
         shell.run("forget()")
         for cell in (f"%%{magic}\nrun()", "run()", f"%%{magic}\nrun()"):
             assert "Warning" not in shell.run(cell).stderr
-            assert shell.value(compiled) == plain
+            # The frames include those that PyTorch only looks at, and 2.6 looks at one fewer.
+            assert shell.value(compiled) in ((graphs, frames), (graphs, frames - 1))
         shell.run("torch.compiler.reset(); __import__('gc').collect()")  # or `%reset` fails on 2.6
 
     def test_a_long_call_stops_the_profiler_even_if_it_calls_no_python(self, shell):
