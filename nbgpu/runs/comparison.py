@@ -174,8 +174,9 @@ def _run(result: object, name: str) -> Run:
 
 
 def _file(path: files.PathLike, names: Sequence[str]) -> object:
-    if isinstance(path, str) and not os.path.exists(os.path.expanduser(path)):
-        advice = did_you_mean(path, names) if names else "Give one with `%%gputime --name LABEL`."
+    a_name = isinstance(path, str) and ".json" not in path and os.sep not in path
+    if a_name and not os.path.exists(path):
+        advice = did_you_mean(str(path), names) if names else "Name one with `--name LABEL`."
         raise UsageError(f"No timing or file is named {path!r}. {plain(advice)}")
     return saving.load(path)
 

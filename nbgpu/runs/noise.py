@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbgpu.analysis.steps import Steps
+from nbgpu.analysis.steps import STEADY_FACTOR, Steps
 from nbgpu.timing.notes import FEWEST_FOR_SPREAD
 from nbgpu.timing.values import Timing, quartiles
 
@@ -42,6 +42,8 @@ def of_steps(steps: Steps) -> Time:
     The load drifts between runs too, which no spread shows. So the wait for a core is left out.
     """
     own = np.subtract(steps.steady, steps.delays)
+    # An epoch's last step may be short, as its batch is small or was fetched ahead.
+    own = own[own >= np.percentile(own, 25) / STEADY_FACTOR]
     stretches = np.array_split(own, min(FEWEST_FOR_SPREAD, len(own)))
     # A host that runs ahead ends its steps sooner than the device does.
     means = [max(float(each.mean()), steps.busy) for each in stretches]

@@ -84,6 +84,11 @@ def test_a_pause_that_steady_steps_leave_out_is_told_too():
     assert [each.id for each in comparison.went] == ["host"] and not comparison.came
 
 
+def test_a_short_last_step_hides_no_change():
+    before, after = looping({"a()": [0.3] * 9 + [0.05]}), looping({"a()": [0.1] * 20})
+    assert nbgpu.compare(before, after).within_noise[1] is False
+
+
 def test_too_few_steps_ask_for_more_and_not_for_repeats():
     text = str(nbgpu.compare(looping({"a()": [1] * 4}), looping({"a()": [2] * 4})))
     assert "noise unknown" in text and "run more steps" in text and "-r" not in text

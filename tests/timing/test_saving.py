@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -119,6 +120,7 @@ def test_the_results_of_with_blocks_are_saved_and_compared(cpu):
     assert cpu.value("nbgpu.load('t.json').total == t.total")
     assert "is unchanged" in cpu.value("nbgpu.compare(m, 'm.json').summary")
     assert "nothing to compare" in cpu.fail("%gputime --compare m.json t.json").traceback
+    assert "No such file" in cpu.fail("%gputime --compare m.json typo.json").traceback
     assert "without a trace" in cpu.fail("nbgpu.read_trace('t.json')").traceback
 
 
@@ -162,6 +164,14 @@ def test_a_bad_file_gets_one_clear_message(tmp_path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(nbgpu.UsageError, match=message):
         nbgpu.load(path)
+
+
+def test_a_file_of_format_2_opens():
+    """It is from `%%gputime --trace --save` stacked on `%%gpumem --lines`, on the CPU device."""
+    timing = nbgpu.load(Path(__file__).parent / "saved" / "format-2.json")
+    assert timing.trace.steps.count == 3 and timing.trace.operations[0].count == 3
+    assert timing.memory.peak == 400_384 and "to_device" in timing.memory.at_peak[0].source
+    assert nbgpu.compare(timing, timing).summary.endswith("The peak is unchanged.")
 
 
 def test_a_page_has_the_code_and_the_versions_as_text(tmp_path):

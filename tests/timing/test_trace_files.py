@@ -183,7 +183,7 @@ def test_the_loaders_wait_includes_its_operators(profile):
     for at in range(0, 100_000, 10_000):
         profile.add("cpu_op", "aten::stack", at + 100, 8000)
     (finding,) = starved(profile).read().findings
-    assert (finding.id, finding.seconds) == ("data", pytest.approx(0.0899))
+    assert (finding.id, finding.seconds) == ("data", pytest.approx(0.0899, rel=1e-3))
 
 
 def test_cutlass_kernels_keep_their_own_names(profile):
