@@ -1,18 +1,20 @@
 """What `%%gpumem`, `%gpumem vars` and `%gpumem free` cost, each beside a peer in the same run.
 
-    python benchmarks/memory.py [--quick] [allocations | lines | searches]
+    python benchmarks/memory.py [--quick] [allocations | lines | parts | fit | searches]
 
-With no GPU, the first two need the stand-in driver, whose figures are host costs only:
+With no GPU, all but the last need the stand-in driver, whose figures are host costs only:
 
     PYTHONPATH=tests python -m standin run single python benchmarks/memory.py
 
 Times are the processor time of all threads, the least of several rounds, and include reading the
-result. The peer for `--lines` is pytorch_memlab, if it is installed.
+result. The peer for `--lines` is pytorch_memlab, if it is installed. `parts` needs transformers,
+and `fit` Lightning too.
 """
 
 import argparse
 import gc
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
@@ -26,7 +28,7 @@ import nbgpu
 from nbgpu.hardware import host
 from nbgpu.holders import Roots, find_holders
 from nbgpu.monitor.usage import DeviceMemory
-from nbgpu.units import GIB, format_duration, format_size
+from nbgpu.units import GIB, MIB, format_duration, format_size
 
 
 def seconds(function, *arguments):
@@ -105,7 +107,7 @@ def allocations(quick):
 
 
 def lines(quick):
-    steps, rounds = (100, 2) if quick else (2000, 3)
+    steps, rounds = (100, 2) if quick else (500, 5)
     rows = [[f"{steps:,} turns of a loop of three lines", "each line", "of --lines"]]
     if not (torch := on_gpu("torch")):
         return rows
@@ -140,6 +142,130 @@ def lines(quick):
     return rows + [
         [label, format_duration(spent / steps / 3), f"{spent / ours:.2f}x"]
         for label, spent in times.items()
+    ]
+
+
+def language_model(torch, quick):
+    """Return a GPT-2, and a function that gives its loss on a batch of some size."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1 if quick else 6, attn_implementation="eager"))
+
+    def loss(batch):
+        tokens = torch.zeros(batch, 256, dtype=torch.long, device="cuda")
+        return model(tokens, labels=tokens).loss
+
+    return model.cuda(), loss
+
+
+def parts(quick):
+    roles = {"weights": "Parameter", "gradients": "Gradient", "optimizer": "Optstate"}
+    roles |= {"activations": "Activation", "temporary": "Temp"}
+    rows = [["a training step of GPT-2", "time", "of --lines", "peak", *roles]]
+    if not (torch := on_gpu("torch")):
+        return rows
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    model, loss = language_model(torch, quick)
+    optimizer, found = torch.optim.AdamW(model.parameters()), {}
+
+    def step():
+        loss(16).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def by_line():
+        with nbgpu.track_memory(lines=True) as tracked:
+            step()
+        assert str(tracked)
+        return [tracked.peak, *map(tracked.roles.get, roles)]
+
+    def theirs():
+        (tracker := MemTracker()).track_external(model, optimizer)
+        with tracker:
+            step()
+        sizes = tracker.get_tracker_snapshot("peak")[model.device]
+        return [sizes[name] for name in ("Total", *roles.values())]
+
+    def snapshot():
+        level = peak = torch.cuda.memory_allocated()
+        with pytorchs_recording(torch, "all"):
+            step()
+            entries = torch.cuda.memory._snapshot()["device_traces"][0]
+        for entry in entries:
+            level += {"alloc": 1, "free_requested": -1}.get(entry["action"], 0) * entry["size"]
+            peak = max(peak, level)
+        return [peak]
+
+    def plain():
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return [torch.cuda.max_memory_allocated()]
+
+    def case(label, function):
+        return lambda: found.update({label: function()})
+
+    step()
+    cases = {"not measured, with PyTorch's counter": plain, "%%gpumem --lines": by_line}
+    cases |= {"PyTorch's MemTracker": theirs, "PyTorch's snapshot, with stacks": snapshot}
+    times = least({label: case(label, each) for label, each in cases.items()}, 2 if quick else 5)
+    for label, spent in times.items():
+        sizes = [f"{size / MIB:,.0f} MiB" for size in found[label]]
+        ratio = f"{spent / times['%%gpumem --lines']:.2f}x"
+        rows.append([label, format_duration(spent), ratio, *sizes])
+    return [row + [""] * (len(rows[0]) - len(row)) for row in rows]
+
+
+def fit(quick):
+    """The Tuner's runs are as short as ours, one step each."""
+    rows = [["the largest batch of GPT-2", "answer", "runs", "ran out", "time", "of --fit"]]
+    if not (torch := on_gpu("torch")):
+        return rows
+    import lightning
+    from lightning.pytorch.tuner import Tuner
+
+    model, loss = language_model(torch, quick)
+    optimizer, tried, finished = torch.optim.AdamW(model.parameters()), [], []
+
+    def step(batch):
+        loss(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.batch_size = model, 2
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(range(10**6), self.batch_size)
+
+        def training_step(self, batch, index):
+            tried.append(len(batch))
+            return loss(len(batch))
+
+        def on_train_batch_end(self, *_):
+            finished.append(True)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    began = time.process_time()
+    found = nbgpu.fit(step)
+    ours = time.process_time() - began
+    ran_out = sum(not (run.peak or run.error) for run in found.runs)
+    figures = [("%%gpumem --fit", found.largest, len(found.runs), ran_out, ours)]
+    optimizer.state.clear()
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        tuner = Tuner(lightning.Trainer(devices=1, default_root_dir=folder, **quiet))
+        began = time.process_time()
+        answer = tuner.scale_batch_size(Module(), mode="binsearch", steps_per_trial=1, margin=0)
+        spent = time.process_time() - began
+    figures.append(("Lightning's Tuner", answer, len(tried), len(tried) - len(finished), spent))
+    return rows + [
+        [label, *map(str, counts), format_duration(spent), f"{spent / ours:.2f}x"]
+        for label, *counts, spent in figures
     ]
 
 
@@ -189,7 +315,7 @@ def searches(quick):
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (searches, allocations, lines)}
+    tables = {table.__name__: table for table in (searches, allocations, lines, parts, fit)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("table", nargs="?", choices=tables)
     parser.add_argument("--quick", action="store_true")

@@ -21,6 +21,7 @@ ROLES = WEIGHTS, GRADIENTS, STATE, ACTIVATIONS, TEMPORARY, OTHER = (
     "other",
 )
 EARLIER, OUTSIDE = "(allocated earlier)", "(added outside the detail)"
+NO_TENSOR = "(in no tensor, such as cuBLAS's workspace)"
 
 _DESCRIBED: dict[str | None, str] = {
     arrays.WEIGHTS: WEIGHTS,
@@ -122,7 +123,8 @@ def live_at(
         alike[kind].append(block.size)
     found = [replace(kind, size=sum(sizes), count=len(sizes)) for kind, sizes in alike.items()]
     level = replay.levels[index]
-    found.append(LiveMemory(EARLIER, level - sum(each.size for each in found), role=OTHER))
+    before = NO_TENSOR if replay.counted == replay.pools.keys() else EARLIER
+    found.append(LiveMemory(before, level - sum(each.size for each in found), role=OTHER))
     found.append(LiveMemory(OUTSIDE, peak - level, role=rest))
     return sorted((each for each in found if each.size > 0), key=lambda each: -each.size)
 

@@ -119,6 +119,7 @@ class Replay:
         self.blocks: list[Block] = []
         self.used: set[Key] = set()
         self.estimated: set[Key] = set()  # the pools that moved with no allocation to show for it
+        self.counted: set[Key] = set()  # those of which a census has listed all the arrays
         self.deltas: Counter[Line] = Counter()
         self.peaks: Counter[Line] = Counter()
         self._peak = self.levels[0]
@@ -192,6 +193,7 @@ class Replay:
         """Arrays that are new to it were made by the one line that allocated unseen, if one did."""
         key, alive = census.key, self._alive[census.key]
         if census.level is not None:
+            self.counted.add(key)
             sizes = {address: each.size for address, each in census.held.items()}
             unseen = [each for each in alive.values() if not each.holds(sizes.get(each.address, 0))]
             makers = {block.line: block.made for block in unseen if block.address < 0}

@@ -19,7 +19,6 @@ from nbgpu.units import MIB, format_size
 
 _WORTHWHILE = 0.15  # of the peak
 _SMALLEST = MIB
-_WORKSPACES = 96 * MIB  # what cuBLAS may keep for itself
 _MOST = 3
 _LOSS_OPERATORS = ("cross_entropy", "log_softmax", "nll_loss")
 _FEWEST_CLASSES = 1000  # in logits that are worth computing in chunks
@@ -90,8 +89,7 @@ def _candidates(change: MemoryChange) -> Iterator[tuple[int, str, str]]:
         single = _total(each for each in live if each.role == WEIGHTS and each.dtype == "float32")
         yield single, "weights in float32", "In bfloat16 they take half."
     earlier = _total(each for each in live if each.role == OTHER and each.source == EARLIER)
-    if earlier > _WORKSPACES:
-        yield earlier, "other memory from before", "`%gpumem vars` says what holds it."
+    yield earlier, "other memory from before", "`%gpumem vars` says what holds it."
 
 
 def advice(change: MemoryChange) -> list[tuple[str, str]]:

@@ -86,8 +86,8 @@ def test_a_length_past_the_positions_is_stopped_on_the_host(gpu):
     gpu.run("import standin\nshort = Transformer(64).cuda()")
     reply = gpu.run("""
         %%gpumem --fit n -v f
-        embedded = short.positions(torch.zeros(2, dtype=torch.long, device=where))
-        standin.answer(n > 64)  # the comparison that a GPU would make
+        if n > 64:
+            standin.answer(True)  # the comparison that a GPU would make
         short.positions(torch.arange(n, device=where))
     """)
     assert "IndexError: an index is past the 64 rows" in reply.text

@@ -124,7 +124,7 @@ def test_a_training_step_on_the_cpu_agrees_with_the_profiler_and_gives_way_to_it
     notebook.run("model.zero_grad()\nprofile = torch.profiler.profile(profile_memory=True)")
     notebook.run(f"%%gpumem --lines -v other\nprofile.start()\n{step}profile.stop()")
     assert notebook.value("other.exact") is False
-    assert notebook.value("other.notes")[0].startswith("PyTorch's profiler was in use")
+    assert "started its own profiler" in notebook.value("other.notes")[0]
     notebook.run("""
         def totals(events):
             for event in events:
@@ -138,7 +138,12 @@ def test_a_training_step_on_the_cpu_agrees_with_the_profiler_and_gives_way_to_it
 
     notebook.run("from nbgpu import track_memory")
     notebook.run("%%gpumem --lines -v m\nwith track_memory(lines=True) as inner: x * 2")
-    assert notebook.value("m.exact, m.notes, inner.notes == other.notes") == (True, (), True)
+    assert notebook.value("m.exact, m.notes, inner.exact, inner.peak == m.peak") == (
+        True,
+        (),
+        True,
+        True,
+    )
 
 
 @pytest.mark.needs("jax")

@@ -71,6 +71,7 @@ def test_the_parts_add_up_and_name_their_layer_line_and_shape(notebook):
         assert found == [(FIRST_OUTPUT, "activations", (8, 32, 32, 32), "float32", "forward", True)]
         layers = notebook.value("{each.name: each.size for each in m.layers}")
         assert layers["blocks.0"] == sum(layers[f"blocks.0.{n}"] for n in range(3))
+        assert ("cuBLAS's workspace" in reply.text) == bool(notebook.machine)
         assert "in backward at line 9 of step()" in reply.text and "Checkpoint" in reply.text
 
 

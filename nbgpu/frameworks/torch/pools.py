@@ -111,7 +111,9 @@ class TorchPools(Pooled, TorchArrays):
             lookup = type(module).forward is torch.nn.Embedding.forward
             if lookup and arguments and not torch.compiler.is_compiling():
                 indices, rows = arguments[0], len(module.weight)
-                if indices.is_cuda and indices.numel() and indices.max() >= rows:
+                # Positions count up from 0, 1 or 2. Other lookups are spared the wait.
+                long = indices.is_cuda and indices.ndim and indices.shape[-1] + 2 > rows
+                if long and indices.numel() and indices.max() >= rows:
                     raise IndexError(f"an index is past the {rows:,} rows of an Embedding")
 
         handle: AbstractContextManager[object]
