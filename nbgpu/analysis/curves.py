@@ -68,6 +68,8 @@ def curves(runs: Mapping[int, Run]) -> tuple[Curve, ...]:
     sizes = sorted({min(runs), *sorted(runs)[-2:]})
     shared = set.intersection(*(set(runs[size].levels) for size in sizes))
     every = {_through(sizes, [runs[size].levels[name] for size in sizes]) for name in shared}
+    # The detail of a large run can end before the allocation that is highest in a small one.
+    every.add(Curve(min(run.peak for run in runs.values()), 0))
     top = runs[sizes[-1]]
     if max((top.levels[name] for name in shared), default=0) < _MOST_OF_PEAK * top.peak:
         # The peak was not seen in detail, or the smaller runs have no such allocation.

@@ -5,7 +5,7 @@ line that leaves more blocks behind in each steady step, or that concatenates to
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median_low
@@ -64,32 +64,34 @@ def slope(points: Sequence[tuple[int, int]]) -> float | None:
     return rises[-1] if min(rises) > max(rises) / 4 > 0 else 0
 
 
+def _origin(block: Block) -> Hashable:
+    return block.made and (block.line, block.made.layers, block.made.operator)
+
+
 def _gains(blocks: Sequence[Block], step: int) -> dict[Block, int]:
     """Return the blocks that outlive a step, less those that only take an older one's place.
 
-    The older one's line may be unknown, so they are paired by size. One that was concatenated
-    stays, with the bytes by which it is larger.
+    They are paired by origin, which may be unknown, and by size. One that was concatenated stays,
+    with the bytes by which it is larger.
     """
-    new: defaultdict[int, list[Block]] = defaultdict(list)
+    new: defaultdict[Hashable, list[Block]] = defaultdict(list)
     old = []
     for block in blocks:
         born = block.made is not None and block.made.step == step and not block.old
         died = block.freed is not None and block.freed.step == step and block.freed.detail
         if born and not died:
-            new[block.size].append(block)
+            new[_origin(block)].append(block)
         elif died and not born:
             old.append(block)
     gains = {block: block.size for same in new.values() for block in same}
-    for block in sorted(old, key=lambda each: each.size not in new):
-        if new:
-            size = min(new, key=lambda each: abs(each - block.size))
-            heir = max(new[size], key=lambda each: each.line == block.line)
-            new[size].remove(heir)
-            if not new[size]:
-                del new[size]
-            del gains[heir]
+    unpaired, sizes = dict(gains), set(gains.values())
+    for block in sorted(old, key=lambda each: (_origin(each) not in new, each.size not in sizes)):
+        if heirs := new.get(_origin(block)) or unpaired:
+            heir = min(heirs, key=lambda each: abs(each.size - block.size))
+            new[_origin(heir)].remove(heir)
+            del gains[heir], unpaired[heir]
             if heir.made and heir.made.operator in _CONCATENATES:
-                gains[heir] = size - block.size
+                gains[heir] = heir.size - block.size
     return gains
 
 

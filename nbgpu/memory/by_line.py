@@ -30,6 +30,7 @@ from nbgpu.record.stacks import users_frame
 from nbgpu.units import MIB
 
 _MOST_STEPS = 8  # that are searched for a leak
+_SEARCH_S = 1.0  # for what holds a leak
 _SAME_PEAK = 0.99
 _NOTICEABLE = 16 * MIB  # in the resident set
 _RESIDENT = PROCESS, CPU
@@ -224,7 +225,7 @@ class ByLine:
                 line=made.line,
                 layer=made.layers[-1] if made.layers else None,
                 role=parts.role_of(found.block, replay),
-                holder=path_to(found.addresses, device.uuid, self._variables),
+                holder=path_to(found.addresses, device.uuid, self._variables, _SEARCH_S),
                 concatenates=found.concatenates,
             )
         return replace(change, leak=leak)

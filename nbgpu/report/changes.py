@@ -155,6 +155,8 @@ def _leak(change: MemoryChange, leak: Leak) -> tuple[str, str]:
         more.append(f"Memory runs out in about {plural(leak.steps_left, 'step')}.")
     if change.trains and not leak.concatenates:
         more.append("Keep `.item()` or `.detach().cpu()`, or only the latest.")
+    elif leak.layer and not leak.concatenates:
+        more.append("If it is kept with its graph, run it under `torch.no_grad()`.")
     return text, " ".join(more)
 
 

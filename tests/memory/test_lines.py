@@ -146,6 +146,20 @@ def test_a_training_step_on_the_cpu_agrees_with_the_profiler_and_gives_way_to_it
     )
 
 
+@pytest.mark.cupy
+def test_a_small_leak_shows_beside_arrays_of_varying_size(kernel, machine):
+    notebook = start(kernel, machine, "cupy")
+    notebook.run("""
+        %%gpumem --lines -v m
+        kept, library["unit"] = {}, 2**20
+        for turn in range(30):
+            batch = take(8 + turn % 3 * 8)
+            kept[turn] = take(1)
+            nbgpu.step()
+    """)
+    assert notebook.value("m.growth, m.leak.line.number, m.leak.holder") == (MIB, 5, "kept")
+
+
 @pytest.mark.needs("jax")
 def test_jaxs_queued_work_counts_for_the_line_that_queued_it(kernel):
     notebook = kernel()
