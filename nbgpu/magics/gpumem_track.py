@@ -38,5 +38,4 @@ class CellTracking:
     def _ended(self, result: Any) -> None:
         if tracker := self._finish(getattr(result, "error_in_exec", None)):
             with log.suppressed("showing the figures", UsageError):  # it never started
-                change = tracker.result  # raw, as asking each of IPython's formatters is slow
-                display({"text/plain": str(change), "text/html": change._repr_html_()}, raw=True)
+                display(tracker.result)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nbgpu.analysis.leaks import Leak
-from nbgpu.analysis.parts import LayerMemory, LiveMemory
+from nbgpu.analysis.parts import OUTSIDE, LayerMemory, LiveMemory
 from nbgpu.analysis.replay import LineMemory, Point
 from nbgpu.record.source import Line
 from nbgpu.result import Measurement
@@ -71,3 +71,8 @@ class MemoryChange(Measurement):
     def kept(self) -> int:
         """About how much all the steps kept."""
         return (self.growth or 0) * (self.steps or 0)
+
+    @property
+    def outside(self) -> int:
+        """The part of the peak that came outside the detail."""
+        return sum(each.size for each in self.at_peak if each.source == OUTSIDE)

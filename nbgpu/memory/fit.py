@@ -56,7 +56,8 @@ class Fit(Measurement):
     limit: Limit  # what sets the room
     runs: tuple[Trial, ...]
     predictable: bool
-    change: MemoryChange = field(repr=False)  # of the largest run
+    explained: int  # the largest size that fitted, and whose peak was seen in detail
+    change: MemoryChange = field(repr=False)  # of the run at that size
     curves: tuple[Curve, ...] = field(repr=False)
 
     def predict(self, size: int) -> int:
@@ -246,6 +247,8 @@ class Search:
         best = max((size for size in device.runs if device.peak(size) <= device.room), default=0)
         confirmed = device.uuid != CPU and best >= max(1, goal * (1 - _RETREAT))
         largest = best if confirmed else goal if predictable and goal < LARGEST else None
+        seen = (n for n, run in self._changes.items() if run.outside <= _NEAR * (run.peak or 0))
+        explained = max((size for size in seen if size <= best), default=min(self._changes))
         return Fit(
             name=self._name,
             largest=largest,
@@ -255,7 +258,8 @@ class Search:
             limit=device.limit,
             runs=tuple(self._trials),
             predictable=predictable,
-            change=self._changes[best or min(self._changes)],
+            explained=explained,
+            change=self._changes[explained],
             curves=device.curves,
             setup=self._changes[min(self._changes)].setup,
         )

@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from nbgpu import frameworks, log, quiet
@@ -182,13 +183,13 @@ class MemoryTracker:
         return [key for keys in used or (by_device if all(by_device) else ()) for key in keys]
 
     def _change(self, devices: Sequence[DeviceMemory], keys: Collection[Key]) -> MemoryChange:
-        ledger, changes = self._ledger, []
+        ledger, levels, changes = self._ledger, cache(self._ledger.levels), []
         for device in devices:
-            if pools := [key for key in keys if key[1] == device.uuid]:
-                start, end, peak, exact = ledger.levels(pools)
+            if pools := tuple(key for key in keys if key[1] == device.uuid):
+                start, end, peak, exact = levels(pools)
                 libraries = tuple(library for library, _ in pools if library != PROCESS)
                 process = PROCESS, device.uuid
-                own = ledger.levels([process]) if process in self._known else None
+                own = levels((process,)) if process in self._known else None
                 own_delta = own.end - own.start if own else None
                 figures = start, end - start, peak, exact, libraries, own_delta
                 changes.append(
@@ -199,7 +200,7 @@ class MemoryTracker:
         setup = read_setup(each.name or each.label for each in devices if each.uuid in counted)
         if not changes:
             return MemoryChange((), notes=notes, setup=setup)
-        start, end, peak, exact = ledger.levels(keys)
+        start, end, peak, exact = levels(tuple(keys))
         return MemoryChange(tuple(changes), end - start, peak, exact, notes, setup=setup)
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nbgpu.analysis.leaks import Leak
-from nbgpu.analysis.parts import OUTSIDE, LiveMemory
+from nbgpu.analysis.parts import LiveMemory
 from nbgpu.analysis.replay import LineMemory
 from nbgpu.frameworks.base import CPU
 from nbgpu.frameworks.landmarks import OTHER
@@ -295,8 +295,7 @@ def _covered(steps: Sequence[int]) -> str:
 
 
 def _unexplained(change: MemoryChange) -> Iterator[str]:
-    outside = sum(each.size for each in change.at_peak if each.source == OUTSIDE)
-    share = outside / (change.peak or 1)
+    share = change.outside / (change.peak or 1)
     if change.detailed is None and not change.exact:
         yield "Not every allocation was seen: a line's peak may be higher, and parts are estimates."
     elif share > max(0.01, 2 * _kept(change)):

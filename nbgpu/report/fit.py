@@ -95,7 +95,11 @@ def _(fit: Fit) -> Blocks:
     yield from _answer(fit)
     if fit.largest and fit.predictable:
         yield from _costs(fit, fit.largest)
-    if fit.confirmed:  # the parts of a smaller run are in other proportions
+    # A run that the fixed part dominates does not show what limits the largest.
+    telling = fit.explained == fit.largest or (fit.change.peak or 0) > 4 * predict(fit.curves, 0)
+    if fit.largest and telling:
+        if fit.explained != fit.largest:
+            yield Paragraph(Muted(f"The parts are from the run at {fit.explained:,}."))
         yield roles(fit.change)
         yield Numbered(advice(fit.change))
     table = Table(
