@@ -68,11 +68,14 @@ def curves(runs: Mapping[int, Run]) -> tuple[Curve, ...]:
     sizes = sorted({min(runs), *sorted(runs)[-2:]})
     shared = set.intersection(*(set(runs[size].levels) for size in sizes))
     every = {_through(sizes, [runs[size].levels[name] for size in sizes]) for name in shared}
-    # The detail of a large run can end before the allocation that is highest in a small one.
-    every.add(Curve(min(run.peak for run in runs.values()), 0))
-    top = runs[sizes[-1]]
-    if max((top.levels[name] for name in shared), default=0) < _MOST_OF_PEAK * top.peak:
-        # The peak was not seen in detail, or the smaller runs have no such allocation.
+
+    def unexplained(run: Run) -> bool:
+        return max((run.levels[name] for name in shared), default=0) < _MOST_OF_PEAK * run.peak
+
+    # Some run lacks the highest allocation, or its detail has ended before that.
+    if unexplained(runs[sizes[0]]):
+        every.add(Curve(runs[sizes[0]].peak, 0))
+    if unexplained(runs[sizes[-1]]):
         every.add(_through(sizes[-2:], [runs[size].peak for size in sizes[-2:]]))
     grid = {*runs, *(round(2 ** (step / 4)) for step in range(4 * LARGEST.bit_length()))}
     table = np.array(sorted(every))

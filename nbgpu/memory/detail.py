@@ -1,5 +1,6 @@
 """Collects, during a run, what its recording lacks about memory."""
 
+import math
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
@@ -171,7 +172,8 @@ class Detail(Subscriber):
         self._in_window = False
 
     def _outside(self) -> None:
-        self.whole, self._ended, self._profiled = False, False, []
+        if not math.isnan(self._run.began):  # before that, events are those of a run around it
+            self.whole, self._ended, self._profiled = False, False, []
 
     def moved(self) -> None:
         adapters = self._unlisted()

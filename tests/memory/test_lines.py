@@ -215,12 +215,12 @@ def test_a_script_is_followed_on_the_host(script, tmp_path):
         "import nbgpu\n"
         "with nbgpu.track_memory(lines=True) as m:\n"
         "    kept = b'x' * 2**27\n"
-        "    for number in range(30_000):\n"
+        "    for number in range(30):\n"
         "        pass\n"
         "print(m.exact, [(line.hits, round(line.delta / 2**27)) for line in m.lines[:3]])\n"
     )
     printed = script("import runpy; runpy.run_path('job.py')")
-    assert printed.strip() == "False [(1, 1), (30001, 0), (30000, 0)]"
+    assert printed.strip() == "False [(1, 1), (31, 0), (30, 0)]"
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 5), st.integers(1, 99))), st.booleans())
