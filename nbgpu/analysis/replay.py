@@ -13,7 +13,7 @@ from nbgpu.frameworks.pools import Held
 from nbgpu.record.source import Line
 from nbgpu.record.stacks import Place
 
-_MOST_POINTS = 400
+_MOST_POINTS = 100  # few, so that a brief peak is wide enough to see
 _SMALLEST_BLOCK = 512
 
 

@@ -2,8 +2,11 @@
 
 import keyword
 import re
+from itertools import count
 from numbers import Integral
 from typing import Any
+
+from IPython.utils.capture import capture_output
 
 from nbgpu.errors import UsageError
 from nbgpu.magics.cell import Cell
@@ -26,11 +29,15 @@ def fit_cell(shell: Any, source: str, name: str, within: int | None, *, quiet: b
         raise UsageError(f"--fit tries whole numbers, and `{name}` is a {type(usual).__name__}.")
     names = {name, *cell.assigned}
     saved = {each: variables[each] for each in names if each in variables}
+    runs = count(1)
 
     def work(size: int) -> None:
         __tracebackhide__ = True
         variables[name] = size
-        cell.run()
+        run = next(runs)
+        progress.say(f"Run {run} of up to {MOST_RUNS}: {name} = {size}")
+        with capture_output(stdout=False, stderr=False, display=run > 1):  # such as progress bars
+            cell.run()
 
     def undo() -> None:
         for output in outputs:
@@ -40,18 +47,16 @@ def fit_cell(shell: Any, source: str, name: str, within: int | None, *, quiet: b
         variables.update(saved)
 
     if not quiet:
-        print(
-            f"The cell runs up to {MOST_RUNS} times, with other values of `{name}`. "
-            "Its variables are put back, but what it changes in place, such as weights, is not."
-        )
+        print(f"The cell runs up to {MOST_RUNS} times, varying `{name}`.")
+        print("Variables are put back, changes in place are not.")
     search = Search(
         work, within, name=name, usual=max(0, int(usual)), namespace=variables, undo=undo
     )
     progress = ProgressLine(shell)  # first, so that it writes to the real stderr
     outputs = RepeatedOutput("stdout"), RepeatedOutput("stderr")
     try:
-        with progress.if_slow(f"Trying values of {name}"):
-            return search.result()
+        return search.result()
     finally:
+        progress.close()
         for output in outputs:
             output.finish()

@@ -24,8 +24,11 @@ class ProgressLine:
         self._shown, self._stream = "", sys.stderr
 
     def __call__(self, samples: int, share: float) -> None:
+        self.say(f"Sampling: {min(share, 1):.0%} done, {samples} taken")
+
+    def say(self, text: str) -> None:
         if time.monotonic() >= self._due:
-            self._show(f"Sampling: {min(share, 1):.0%} done, {samples} taken")
+            self._show(text)
             time.sleep(_SEND_S)
             self._due = time.monotonic() + _EVERY_S
 

@@ -127,11 +127,13 @@ def roles(change: MemoryChange) -> Paragraph:
     sizes = [(size, role) for role, size in change.roles.items() if size > least]
     if all(role == "other" for _, role in sizes):
         return Paragraph()
+    mostly_kept = _MOSTLY_KEPT <= _kept(change) <= 1
     shares = [size / (change.peak or 1) for size in change.roles.values()]
     words = ", ".join(f"{role} {format_size(size)}" for size, role in sorted(sizes, reverse=True))
     return Paragraph(
         Bar(list(zip(shares, _ROLE_COLOURS, strict=True)), tip=", ".join(change.roles)),
         f"At the peak: {words}.",
+        f"The steps kept about {format_size(change.kept)} of that." if mostly_kept else "",
     )
 
 
@@ -250,7 +252,7 @@ def _tensors(change: MemoryChange) -> Table:
         ]
         for each in sorted(shaped, key=lambda each: -each.size / each.count)[:_ROWS]
     ]
-    return Table(["Size", "Largest tensors", "Role", "From"], rows, right=(0,), shown=_ROWS_AT_PEAK)
+    return Table(["Size", "Tensor", "Role", "From"], rows, right=(0,), shown=_ROWS_AT_PEAK)
 
 
 def _shows_process(change: MemoryChange) -> bool:
@@ -321,7 +323,10 @@ def _parts(change: MemoryChange) -> Blocks:
     yield roles(change)
     yield Numbered(list(_findings(change)))
     yield from _charts(change)
-    yield from (_allocators(change), _layers(change), _tensors(change))
+    yield _allocators(change)
+    for name, table in (("By layer", _layers(change)), ("Largest tensors", _tensors(change))):
+        if table.rows:
+            yield Fold(name, [table])
     yield Fold("Each line", [_lines(change)]) if change.layers else _lines(change)
     yield from (Paragraph(Muted(each)) for each in _remarks(change))
 

@@ -115,13 +115,13 @@ def test_on_the_cpu_it_is_an_estimate_from_small_runs(kernel):
 
 @pytest.mark.cupy
 def test_cupy_within_a_card_beside_other_users_and_under_a_limit(cupy, kernel):
-    cell = "a = take(100)\nb = take(3 * n)\ntake(n)\nprint('once')"
+    cell = "a = take(100)\nb = take(3 * n)\ntake(n)\nprint('once')\ndisplay('a bar')"
     for _ in range(2):
         reply = cupy.run(f"%%gpumem --fit n -v f\n{cell}")
         assert cupy.value("f.confirmed, f.predict(1000)") == (True, 4100 * MIB)
         assert 76 * GIB < cupy.value("f.predict(f.largest)") < 79 * GIB
         assert "100 MiB is fixed, and each further item costs 4.0 MiB" in reply.text
-        assert reply.text.count("once\n") == 1
+        assert reply.text.count("once\n") == reply.text.count("a bar") == 1
         assert cupy.value("n, 'a' in globals(), held()") == (16, False, 0)
 
     for size, confirmed in ((16, True), (160, False)):

@@ -236,4 +236,4 @@ def test_what_was_alive_adds_up_to_the_peak_which_the_curve_keeps(toggles, with_
     live = parts.live_at(replay, index, max(levels), ())
     assert sum(each.size for each in live) == replay.levels[index] == max(levels)
     assert max(point.high for point in replay.curve()) == max(levels)
-    assert len(replay.curve()) <= 400 and replay.deltas.total() == levels[-1] - 7
+    assert len(replay.curve()) <= 100 and replay.deltas.total() == levels[-1] - 7

@@ -1,8 +1,8 @@
 """PyTorch's allocators."""
 
 import weakref
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -104,7 +104,8 @@ class TorchPools(Pooled, TorchArrays):
                         held[at] = Held(place, size, described.get(at), weakref.ref(storage))
         return held
 
-    def check_indices(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def check_indices(self) -> Iterator[None]:
         torch = self.library
 
         def check(module: Any, arguments: Sequence[Any]) -> None:
@@ -116,9 +117,8 @@ class TorchPools(Pooled, TorchArrays):
                 if long and indices.numel() and indices.max() >= rows:
                     raise IndexError(f"an index is past the {rows:,} rows of an Embedding")
 
-        handle: AbstractContextManager[object]
-        handle = torch.nn.modules.module.register_module_forward_pre_hook(check)
-        return handle
+        with torch.nn.modules.module.register_module_forward_pre_hook(check):
+            yield
 
     def watch_peak(self) -> AbstractContextManager[PeakWatch | None]:
         from nbgpu.frameworks.torch import peak
