@@ -192,7 +192,7 @@ def test_a_pytorch_loop_has_phases_and_layers_with_no_marks(lesson):
 def test_validation_losses_leak_and_hold_more_than_all_the_rest(lesson):
     measured, opened = lesson("training-step").texts("A leak")
     assert re.search(r"Each step keeps 2\.\d MiB.*`trainer.validation_losses`", measured, re.S)
-    assert re.search(r"(?i)activations.*\ntrainer.validation_losses +4\d\.\d MiB", opened)
+    assert re.search(r"trainer.validation_losses +4\d\.\d MiB .*saved activations", opened)
 
 
 def test_the_peak_is_in_backward_and_is_mostly_activations(lesson):

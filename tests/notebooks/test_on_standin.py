@@ -106,6 +106,8 @@ def test_the_training_step_runs_within_a_class_limit(kernel, machine, notebooks)
     assert re.search(r"Stalls\n(.*\n)+?.*text_loop.py:30 +\d+ .*\.item\(\)", text)
     assert re.search(r"(?m)^in a step +host +device", text)
     assert "Each step keeps 2.2 MiB" in text
+    full, mixed = map(int, re.findall(r"batch_size = (\d+)` is the largest", text))
+    assert 1.25 < mixed / full < 2
 
 
 @pytest.mark.parametrize(
