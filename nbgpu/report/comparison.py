@@ -245,11 +245,13 @@ def _doubts(comparison: Comparison) -> Iterator[str]:
     """Say what made the noise larger than the steps' own spread."""
     times = comparison.times
     if any(time.delay > _DOUBT_SHARE * time.median for time in times):
-        delays = " and ".join(duration(time.delay) for time in times)
+        *others, last = (duration(time.delay) for time in times)
+        delays = " and ".join(filter(None, [", ".join(others), last]))
         yield f"The host was busy: a step waited {delays} for a CPU core, which counts as noise."
-    overheads = [time.overhead for time in times]
-    if times and max(overheads) - min(overheads) > _DOUBT_SHARE * min(t.median for t in times):
-        yield "A short run has only steps in detail, which are slower. That counts as noise."
+    for time, same in zip(times, comparison.within_noise, strict=True):
+        if same and abs(time.overhead - times[0].overhead) > _DOUBT_SHARE * times[0].median:
+            yield "Tracing slows a short run most. More steps would give a finer answer."
+            return
 
 
 def _advice(comparison: Comparison) -> str:

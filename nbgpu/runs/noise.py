@@ -11,7 +11,7 @@ from nbgpu.timing.values import Timing, quartiles
 
 SMALLEST_DIFFERENCE = 0.02  # separate runs differ by this much, however tight their samples
 HOST_SHARE = 0.05  # and the host's part of a step by this much more
-CROWDING = 0.25  # of the wait for a core: neighbours also slow the core, through its caches
+CROWDING = 0.5  # of the extra wait for a core: neighbours also slow the core, through its caches
 TRACING = 2  # times its estimate, which is what steps in detail may still hold of measuring
 
 
@@ -49,7 +49,8 @@ def of_steps(steps: Steps) -> Time:
     means = [max(float(each.mean()), steps.busy) for each in stretches]
     margin = SMALLEST_DIFFERENCE * max(means) + HOST_SHARE * (max(means) - steps.busy)
     usual, delay = (min(means), max(means) + margin), float(np.mean(steps.delays))
-    return Time(steps.median, steps.steady, usual, delay=delay, overhead=steps.overhead)
+    overhead = steps.overhead * (1 - delay / (float(np.mean(steps.steady)) or 1))
+    return Time(steps.median, steps.steady, usual, delay=delay, overhead=overhead)
 
 
 def within_noise(one: Time, other: Time) -> bool | None:
@@ -59,6 +60,9 @@ def within_noise(one: Time, other: Time) -> bool | None:
         return True
     if min(len(one.samples), len(other.samples)) < FEWEST_FOR_SPREAD:
         return None
-    handicap = CROWDING * max(0, slow.delay - fast.delay)
-    handicap += TRACING * max(0, slow.overhead - fast.overhead)
+    # More work waits longer at the same load, so only the wait beyond that is a handicap.
+    crowding = CROWDING * (slow.delay - fast.delay * slow.usual[1] / (fast.usual[1] or 1))
+    tracing = TRACING * (slow.overhead - fast.overhead)
+    # Either may double a step, and no more: a large change is told at any load.
+    handicap = sum(min(max(each, 0), fast.usual[1]) for each in (crowding, tracing))
     return slow.usual[0] - handicap <= fast.usual[1]

@@ -67,6 +67,11 @@ def test_a_wait_for_a_core_is_named_and_is_no_change():
     assert "waited 0 s and 100 ms for a CPU core" in text
 
 
+def test_a_large_change_is_told_at_any_load():
+    crowded = looping({"step()": [0.8] * 20}, np.full(20, 0.9))
+    assert nbgpu.compare(crowded, looping({"step()": [0.03] * 20})).within_noise[1] is False
+
+
 def test_lines_are_matched_by_source_in_runs_of_any_length_with_a_slow_start():
     before = looping({"read()": [3] + [0.3] * 9, "step()": [0.1] * 10})
     after = looping({"step()": [5] + [0.1] * 49}, first=7)
