@@ -21,6 +21,7 @@ SMALLEST_SHARE = 0.1  # of a step, for a cause to be listed
 BUSY_SHARE = 0.7  # of a step; from here on the device is the limit
 SMALL_KERNEL_S = 300e-6
 FEWEST_LAUNCHES = 100  # in all, to be called many
+MOST_BY_CHANCE = 10  # steps in which it happens to pause at one place
 FEWEST_COMPILES = 3  # at one line of a run without steps, to be called again
 TENSOR_CORE_FACTOR = 8  # at most, over float32
 
@@ -68,7 +69,7 @@ def _loading(idle: Idleness) -> Iterator[Cause]:
     if restarts.any() and (idle.unit.per_step or episodes > 2):
         data &= ~restarts
         yield _paused("workers", idle, restarts)
-    if data.any():
+    if data.any() and not _is_chance(idle, data):
         loaders = Counter({p.loader: 0.0 for p in places if p.loader})
         for number in np.flatnonzero(data).tolist():
             loaders.update({places[number].loader: idle.host_later[number]})
@@ -133,14 +134,23 @@ def _pauses(idle: Idleness) -> Iterator[Cause]:
             yield _paused("host", idle, chosen)
 
 
+def _is_chance(idle: Idleness, chosen: Numbers) -> bool:
+    """Return whether a busy host explains the time at some places: a few pauses, all brief."""
+    unit, ends, usual = idle.unit, idle.recording.step_ends, idle.host_later[chosen].sum()
+    seconds = (cover_of(idle.recording, chosen) & unit.later).within(ends[:-1], ends[1:])
+    times = (seconds > usual / 2).sum()
+    few = times <= min(unit.counts[2] / 2, MOST_BY_CHANCE)
+    return bool(unit.per_step and few and seconds.sum() < max(times, 1) * TIME_SLICE_S)
+
+
 def _recurs(idle: Idleness, chosen: Numbers) -> bool:
-    """Return whether a pause is the program's. A busy host pauses anywhere, briefly or once."""
+    """Return whether a pause is in most detailed steps, or else long and in several steps."""
     unit, times = idle.unit, _times(idle, chosen)
     ends, cover = idle.recording.step_ends, cover_of(idle.recording, chosen) & unit.detail
     long = cover.ends - cover.starts > 2 * DISPATCH_GAP_S
     cover = Cover(cover.starts[long], cover.ends[long])
     seconds, usual = cover.within(ends[:-1], ends[1:]), idle.host_later[chosen].sum()
-    regular = (seconds > usual / 4).sum() > unit.counts[0] / 2 and times > unit.counts[2] / 4
+    regular = (seconds > usual / 4).sum() > unit.counts[0] / 2 and not _is_chance(idle, chosen)
     return bool(regular or (times > 1 and usual * unit.counts[2] > times * TIME_SLICE_S))
 
 
