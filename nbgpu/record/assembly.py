@@ -104,7 +104,9 @@ def assemble(recorder: "Recorder", began: float, returned: float | None, ended: 
     taken = np.array(sampler.times[:])
     paused = Cover(*np.reshape(recorder.pauses, (-1, 2)).T)
     counted = (began < taken) & (taken <= (returned or ended)) & ~paused.holds(taken)
-    samples, seen = moments(taken[counted]), np.array(sampler.at[: len(taken)], int)[counted]
+    numbers = np.array([places.number(recorder.reader.by_statement(p)) for p in sampler.places[:]])
+    samples = moments(taken[counted])
+    seen = numbers[np.array(sampler.at[: len(taken)], int)[counted]]
     sampled = Track(np.append(0.0, samples), np.append(seen, NOWHERE))
     log = _merged(followed, sampled, places, span)
 

@@ -103,7 +103,7 @@ class Recorder:
         self.runs: list[Run] = []
         self.reader, self.places, self.steps = Reader(), Places(), Steps()
         self.follower = Follower(self.reader, self.places, self)
-        self.sampler = Sampler(self.reader, self.places, self.follower)
+        self.sampler = Sampler(self.reader, self.follower)
         self.windows: list[Window] = []
         self.pauses: list[tuple[float, float]] = []
         self.remarks: list[tuple[float, Remark]] = []
@@ -237,7 +237,7 @@ class Recorder:
                 self._open_at_start(2 * _FOLLOWING_S)
         for run in self.runs:
             if run.base in (frame, None):
-                run.statement = self.reader.source(file, parse=True)[number]
+                run.statement = self.reader.source(file)[number]
 
     # What the follower and the steps' hooks report
 

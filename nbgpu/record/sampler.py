@@ -21,10 +21,10 @@ _SWITCH_INTERVAL_S = 0.001
 
 
 class Sampler:
-    """Up to `times[i]`, the thread was at `at[i]`."""
+    """Up to `times[i]`, the thread was at `places[at[i]]`."""
 
-    def __init__(self, reader: Reader, places: Places, follower: Follower) -> None:
-        self._reader, self._places, self._follower = reader, places, follower
+    def __init__(self, reader: Reader, follower: Follower) -> None:
+        self._reader, self.places, self._follower = reader, Places(), follower
         self._thread, self._random, self._events = get_ident(), random.Random(0), 0.0
         self.times, self.at = array("d"), array("i")
         self.base: FrameType | None = None
@@ -52,7 +52,7 @@ class Sampler:
     def _sample(self) -> None:
         now, base = perf_counter(), self.base
         place = self._reader.place(self._frame(), base) if base else Place()
-        self.at.append(self._places.number(place))
+        self.at.append(self.places.number(place))
         self.times.append(now)
         if self._events == self._follower.events:
             self._follower.count_lines_of(self._frame())

@@ -56,9 +56,13 @@ def _as_typed(node: ast.AST) -> str | None:
 
 
 class SourceFile(dict[int, Line]):
-    """The statement that each line of a file belongs to."""
+    """The statement that each line of a file belongs to.
 
-    def __init__(self, file: str, *, parse: bool = True) -> None:
+    Only the thread that runs the user's code may look one up, which parses the file. In some
+    releases of Python, two threads that parse at once end in a SystemError.
+    """
+
+    def __init__(self, file: str) -> None:
         linecache.checkcache(file)  # it may have been edited and imported again
         self._file, self.text = file, linecache.getlines(file)
         # IPython gives its cells to linecache with no time of change, or before 8 in a cache too.
@@ -66,18 +70,23 @@ class SourceFile(dict[int, Line]):
         self._in_cell = timeless or file[:1] == "<" or file in getattr(linecache, _OLD_CELLS, ())
         self.looped: set[int] = set()  # the statements in a loop of their own function
         self.calling: set[int] = set()  # those that call something
-        with log.suppressed(f"parsing {file}", SyntaxError, ValueError, RecursionError):
-            if parse:
-                self._visit(ast.parse("".join(self.text)), "", in_loop=False)
+        self._parsed = False
 
     def __missing__(self, number: int) -> Line:
-        """A library's file is not parsed, so its statement goes on while a bracket is open."""
+        if not self._parsed:
+            self._parsed = True
+            with log.suppressed(f"parsing {self._file}", SyntaxError, ValueError, RecursionError):
+                self._visit(ast.parse("".join(self.text)), "", in_loop=False)
+        return self.setdefault(number, self.line(number))
+
+    def line(self, number: int, function: str = "") -> Line:
+        """Return a line without parsing, so it goes on while a bracket is open."""
         source = ""
         for text in self.text[number - 1 : number - 1 + _MOST_JOINED] if number else ():
             source = f"{source} {text.strip()}".strip()
             if source.count("(") <= source.count(")"):
                 break
-        return self.setdefault(number, Line(self._file, number, source, "", self._in_cell))
+        return Line(self._file, number, source, function * (function[:1] != "<"), self._in_cell)
 
     def _visit(self, node: ast.AST, function: str, *, in_loop: bool) -> None:
         in_loop |= isinstance(node, ast.For | ast.While)

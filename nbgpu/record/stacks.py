@@ -9,7 +9,6 @@ import os
 import sys
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator
-from threading import RLock
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -68,17 +67,17 @@ class Place(NamedTuple):
 
 
 class Places(list[Place]):
-    """Numbers the places of a run. Any thread may add one."""
+    """Numbers the places of a run."""
 
     def __init__(self) -> None:
         super().__init__([Place()])
-        self._numbers, self._lock = {Place(): NOWHERE}, RLock()
+        self._numbers = {Place(): NOWHERE}
 
     def number(self, place: Place) -> int:
-        with self._lock:
-            if (number := self._numbers.setdefault(place, len(self))) == len(self):
-                self.append(place)
-            return number
+        if place not in self._numbers:
+            self.append(place)
+            self._numbers[place] = len(self) - 1
+        return self._numbers[place]
 
 
 class Code(NamedTuple):
@@ -142,15 +141,15 @@ class Reader:
         installed = file.startswith(_STANDARD) or _INSTALLED.intersection(file.split(os.sep))
         return not installed and module.partition(".")[0] not in ("nbgpu", *LIBRARIES)
 
-    def source(self, file: str, *, parse: bool) -> SourceFile:
+    def source(self, file: str) -> SourceFile:
         if file not in self._files:
-            self._files[file] = SourceFile(file, parse=parse)
+            self._files.setdefault(file, SourceFile(file))
         return self._files[file]
 
     def code(self, code: CodeType, module: object) -> Code:
         if (known := self.codes.get(id(code))) is None:
             file, module = code.co_filename, str(module)
-            own = self.source(file, parse=True) if self._is_own(file, module) else None
+            own = self.source(file) if self._is_own(file, module) else None
             if own is not None and not own.text and file not in self.follow:
                 own = None  # generated code, such as a dataclass's __init__
             mark = landmarks.mark_of(module, code)
@@ -175,10 +174,17 @@ class Reader:
             if mark:
                 place = place.inside(mark, batch)
             if own is not None:
-                place, library = place.at(own[number]), None
+                place, library = place.at(own.line(number, code.co_name)), None
             elif package not in _PLUMBING and place.lines and code.co_filename[0] != "<":
                 library = code, number
         if library is None:
             return place
-        line = self.source(library[0].co_filename, parse=False)[library[1]]
-        return place._replace(library=line._replace(function=library[0].co_name))
+        code, number = library
+        return place._replace(library=self.source(code.co_filename).line(number, code.co_name))
+
+    def by_statement(self, place: Place) -> Place:
+        """Return a place that was read, with each of the user's lines as its whole statement."""
+        whole = place._replace(lines=())
+        for line in place.lines:
+            whole = whole.at(self.source(line.file)[line.number])
+        return whole._replace(library=place.library)

@@ -10,6 +10,7 @@ import threading
 import pytest
 
 from nbgpu.record.recorder import recording
+from nbgpu.record.stacks import Reader
 
 
 @pytest.fixture
@@ -132,6 +133,14 @@ def test_a_run_inside_another_gets_its_own_part(follow):
     found = []
     assert {1, 3, 4, 5} <= set(follow(source, timer=timer, found=found))
     assert found == [["inside = 2"]]
+
+
+def test_reading_a_stack_parses_nothing(monkeypatch):
+    """Another thread does that, and Python 3.11.7 fails if two threads parse at once."""
+    with monkeypatch.context() as patch:
+        patch.delattr("ast.parse")
+        line = Reader().place(sys._getframe()).lines[-1]
+    assert line.function == "test_reading_a_stack_parses_nothing" and "Reader()" in line.source
 
 
 def test_a_tracer_that_starts_meanwhile_stays(follow):
