@@ -70,10 +70,9 @@ def _loading(idle: Idleness) -> Iterator[Cause]:
         data &= ~restarts
         yield _paused("workers", idle, restarts)
     if data.any() and not _is_chance(idle, data):
-        loaders = Counter({p.loader: 0.0 for p in places if p.loader})
-        for number in np.flatnonzero(data).tolist():
-            loaders.update({places[number].loader: idle.host_later[number]})
-        loader = max(filter(None, loaders), key=loaders.__getitem__, default=None)
+        loaded = [number for number in np.flatnonzero(data).tolist() if places[number].loader]
+        by_loader = idle.pooled(idle.host_later * data, lambda place: place.loader)
+        loader = places[max(loaded, key=by_loader.__getitem__)].loader if loaded else None
         # The user's dataset, if it was seen, says more than the library around it.
         shallowest = min(len(places[number].lines) for number in np.flatnonzero(data).tolist())
         dataset = data & idle.where(lambda p: len(p.lines) > shallowest)

@@ -11,7 +11,6 @@ import numpy as np
 
 from nbgpu.analysis.steps import Unit, stays
 from nbgpu.frameworks.capture import CPU_DEVICE, HOST, LOST, ONE_OFF, WAIT
-from nbgpu.frameworks.chrome_trace import parents
 from nbgpu.frameworks.landmarks import BACKWARD, CHECKPOINT, COMPILING, DATA, OTHER, PHASES
 from nbgpu.record.recording import Cover, Numbers, Recording, Times
 from nbgpu.record.stacks import Place
@@ -41,8 +40,7 @@ class Phase:
 def _launching(recording: Recording) -> Cover:
     """Return when the host was launching work. With no device, any operator is such work."""
     events = recording.events
-    calls = np.flatnonzero(events.of(HOST))
-    calls = calls[parents(events.row[calls], events.start[calls], events.end[calls]) < 0]
+    calls = events.outermost(events.of(HOST))
     queued = np.sort(events.asked[events.on_device])
     if len(queued):
         before, after = (np.searchsorted(queued, t[calls]) for t in (events.start, events.end))

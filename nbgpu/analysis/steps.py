@@ -66,7 +66,7 @@ def _measuring(recording: Recording, starts: Times, ends: Times) -> Times:
         np.interp(each, edges, total) + PROFILER_S * np.searchsorted(operators, each)
         for each in (starts, ends)
     )
-    return np.minimum(after - before, ends - starts)
+    return np.asarray(np.minimum(after - before, ends - starts))
 
 
 def _busy(recording: Recording, detail: Cover) -> float:

@@ -215,7 +215,7 @@ class _Joiner:
     def _join_work_to_calls(self) -> Indices:
         """Return the calls whose copies blocked them."""
         correlation, start = self.correlation, self.start
-        calls = self.on_host[correlation[self.on_host] >= 0]
+        calls: Indices = self.on_host[correlation[self.on_host] >= 0]
         if not len(calls):
             return calls
         calls = calls[np.argsort(correlation[calls], kind="stable")]
@@ -229,13 +229,15 @@ class _Joiner:
         self.operator[work] = np.where(known, self.name[caller], 0)
         self.inputs[work] = np.where(known, self.inputs[caller], 0)
         long = (self.end - start)[call] > _NEXT_CALL_S
-        return call[self._named(_PAGEABLE)[work] & (self._named(_DOWNLOAD)[work] | long)]
+        blocked = self._named(_PAGEABLE)[work] & (self._named(_DOWNLOAD)[work] | long)
+        return np.asarray(call[blocked])
 
     def _mark_waits(self, waits: NDArray[np.bool_]) -> None:
         """`.item()` and `.cpu()` are a copy and a wait in several operators. Each is one stall."""
         parent, name, copies = self.parent, self.name, self._named(_COPY_CALL)
         previous, (item, free) = -1, map(self._capture.texts.get, ("aten::item", "cudaFree"))
-        for index in sorted(np.flatnonzero(waits), key=lambda i: (self.row[i], self.start[i])):
+        indices = np.flatnonzero(waits).tolist()
+        for index in sorted(indices, key=lambda i: (self.row[i], self.start[i])):
             outer = index
             while parent[outer] >= 0 and self.is_operator[parent[outer]] and name[outer] != item:
                 outer = parent[outer]

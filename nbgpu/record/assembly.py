@@ -118,7 +118,8 @@ def assemble(recorder: "Recorder", began: float, returned: float | None, ended: 
     found = [capture for capture, *_ in captures]
     devices = [each.device for each in found if each.device]
     remarks = [remark for when, remark in recorder.remarks if when >= began]
-    remarks += [remark for each in (*windows, *found) for remark in each.remarks]
+    remarks += [remark for window in windows for remark in window.remarks]
+    remarks += [remark for capture in found for remark in capture.remarks]
     remarks += [Remark("hot")] * any(places[each].activity == UNFOLLOWED for each in followed.at)
 
     def timed(facts: Callable[[Capture], Sequence[Any] | None]) -> list[Any]:

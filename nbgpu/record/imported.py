@@ -3,7 +3,7 @@
 import numpy as np
 
 from nbgpu.frameworks.capture import HOST, RANGE, WAIT, Capture
-from nbgpu.frameworks.chrome_trace import BACKWARD_NODE, parents
+from nbgpu.frameworks.chrome_trace import BACKWARD_NODE
 from nbgpu.frameworks.landmarks import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, Loader
 from nbgpu.record.assembly import combine
 from nbgpu.record.recording import Cover, Events, Recording, Track
@@ -33,16 +33,11 @@ def _phases(events: Events) -> dict[str, Cover]:
 
 def _track(events: Events, span: float, places: Places) -> Track:
     """At each moment, the outermost operator that is running, or else the innermost range."""
-    calls = np.flatnonzero(events.of(HOST, WAIT))
-    calls = calls[parents(events.row[calls], events.start[calls], events.end[calls]) < 0]
+    calls = events.outermost(events.of(HOST, WAIT))
     ranges = np.flatnonzero(events.of(RANGE) & ~events.matching(events.name, _PROFILER_STEP))
     named, phases = np.append(ranges, calls), _phases(events)
-    edges = [events.start[named], events.end[named], [0.0]]
-    times = np.unique(
-        np.concatenate(
-            edges + [c.starts for c in phases.values()] + [c.ends for c in phases.values()]
-        )
-    )
+    edges = [edge for cover in phases.values() for edge in (cover.starts, cover.ends)]
+    times = np.unique(np.concatenate([events.start[named], events.end[named], np.zeros(1), *edges]))
     times = times[(times < span) | (times == 0)]
     name, phase = np.zeros(len(times), int), np.full(len(times), len(phases))
     for group in (ranges, calls):

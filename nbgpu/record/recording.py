@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nbgpu.frameworks.capture import FILL, KINDS, Allocation, Card, Remark, Tensor
+from nbgpu.frameworks.chrome_trace import parents
 from nbgpu.record.stacks import NOWHERE, UNKNOWN, Place
 
 Times = NDArray[np.float64]
@@ -95,6 +96,11 @@ class Events:
         on_device = np.where(np.isnan(self.queued), self.start, self.queued)
         return np.where(self.on_device, on_device, (self.start + self.end) / 2)
 
+    def outermost(self, chosen: NDArray[np.bool_]) -> Numbers:
+        """Return the indices of those chosen events that lie inside no other on their row."""
+        found = np.flatnonzero(chosen)
+        return np.asarray(found[parents(self.row[found], self.start[found], self.end[found]) < 0])
+
     def cover(self, chosen: NDArray[Any]) -> Cover:
         return Cover(self.start[chosen], self.end[chosen])
 
@@ -148,7 +154,7 @@ class Recording:
     def moments(self, readings: ArrayLike) -> Times:
         """Return the run's time for readings of `perf_counter`, which a subscriber took."""
         assert self.clock
-        return np.asarray(np.interp(readings, *self.clock))
+        return np.asarray(np.interp(np.asarray(readings, float), *self.clock))
 
     def place_at(self, moments: ArrayLike) -> Numbers:
         """Return the numbers of the places to which events at these moments belong."""

@@ -156,10 +156,11 @@ def _stalls(trace: Trace) -> Table:
     skipped = 0 if trace.lines else 1
     header = ["line", "waits", "total", "the host waited for the device at"][skipped:]
     rows: list[list[Cell]] = [
-        [_number(each), f"{each.count:,}", duration(each.total), Code(each.source)][skipped:]
+        [_number(each), f"{each.count:,}", duration(each.total), Code(each.source)]
         for each in trace.stalls
     ]
     more = _more([each.total for each in trace.stalls], _MOST_STALLS, "stall")
+    rows = [row[skipped:] for row in rows]
     return Table(header, rows, right=range(3 - skipped), shown=_MOST_STALLS, more=more)
 
 

@@ -5,7 +5,6 @@ import numpy as np
 from nbgpu.analysis.steps import stays
 from nbgpu.analysis.tables import labels
 from nbgpu.frameworks.capture import COPY, FILL, HOST, KERNEL, RANGE, WAIT
-from nbgpu.frameworks.chrome_trace import parents
 from nbgpu.record.recording import Cover, Events, Numbers, Recording
 from nbgpu.report.blocks import BLUE, GREEN, GREY, ORANGE, SKY, Kind, Lane, Spans, Timeline
 
@@ -60,8 +59,7 @@ def timeline(recording: Recording, scope: Cover) -> Timeline:
 
     waits = np.flatnonzero(events.of(WAIT) & shown)
     lanes = [Lane("host", _lines(recording, first, last), spans(waits))] if has_lines else []
-    calls = np.flatnonzero(events.of(HOST) & shown)
-    calls = calls[parents(events.row[calls], events.start[calls], events.end[calls]) < 0]
+    calls = events.outermost(events.of(HOST) & shown)
     if not len(calls) and not has_lines:
         calls = np.flatnonzero(events.of(RANGE, WAIT) & shown)
     for number, (title, chosen) in enumerate(_by_row(events, calls, _MOST_THREADS, "threads")):

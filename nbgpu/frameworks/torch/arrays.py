@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nbgpu import log
-from nbgpu.frameworks import heap
 from nbgpu.frameworks.arrays import Address, Description, Searchable, Storage
 from nbgpu.frameworks.base import CPU
 from nbgpu.frameworks.ordinals import uuid_of
@@ -79,15 +78,12 @@ class TorchArrays(Searchable):
     def roles(self, value: Any) -> Iterable[tuple[str, object]]:
         return roles.roles(self.library, value)
 
-    def describe(self, values: Iterable[Any] | None = None) -> dict[int, Description]:
-        """Describe tensors and their gradients, and optimizers' state, by their storages' address.
-
-        By default these are all that Python knows of, which takes a pass over its heap.
-        """
-        tensor, optimizer = self.library.Tensor, self.library.optim.Optimizer
-        if values is None:
-            values = heap.instances(heap.with_subclasses(tensor, optimizer))
-        pairs = [pair for value in values for pair in [(None, value), *self.roles(value)]]
+    def describe(self, values: Iterable[Any]) -> dict[int, Description]:
+        """Describe tensors, their gradients and optimizers' state, by their storages' address."""
+        tensor = self.library.Tensor
+        pairs: list[tuple[str | None, Any]] = [
+            pair for value in values for pair in [(None, value), *self.roles(value)]
+        ]
         found: dict[int, Description] = {}
         # A known role comes last, so that it replaces what a view or a detached copy said.
         for role, value in sorted(pairs, key=lambda pair: pair[0] is not None):
