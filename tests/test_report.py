@@ -50,8 +50,8 @@ def spans(starts, length, name="gemm"):
     return b.Spans(starts, starts + length, np.zeros(len(starts), int), [(name, KERNEL)])
 
 
-def chart(*series, **options):
-    return b.Chart("Memory", [b.Series(each) for each in series], format_size, **options)
+def chart(values, **options):
+    return b.Chart("Memory", values, format_size, **options)
 
 
 def everything(words):
@@ -63,7 +63,7 @@ def everything(words):
         b.Fold(words, [b.Table([words] * 4, [row, row], shown=1, more=words, caption=words)]),
         b.Chart(
             words,
-            [b.Series([1, 2], name=words)],
+            [1, 2],
             format_size,
             ticks=[words],
             mark=b.Mark(1, 1, words),
@@ -94,9 +94,9 @@ def test_a_report_in_text():
 
 
 def test_html_folds_the_rows_that_text_leaves_out():
-    table = b.Table(["name"], [["first"], ["second"]], shown=1, total=["sum"])
+    table = b.Table(["name"], [["first"], ["second"]], shown=1)
     shown, folded = html.render([table]).split("<details>")
-    assert "first" in shown and "sum" in shown and "second" not in shown
+    assert "first" in shown and "second" not in shown
     assert "1 more</summary>" in folded and "second" in folded
 
 
@@ -145,13 +145,13 @@ def test_a_picture_carries_its_text_form_for_a_notebook_that_is_not_trusted():
     assert re.fullmatch('<a style="font-size:0px.*</a>', drawing)
 
 
-def test_series_stack_and_gaps_stay_empty():
-    stacked = chart([1, np.nan, np.nan, 3], [1, np.nan, 1, 4])
-    assert text.render([stacked]).splitlines() == ["Memory (0 to 7 B)", "▃ ▂█"]
-    assert re.findall("<title>(.*?)<", html.render([stacked])) == ["2 B", "1 B", "7 B"]
+def test_a_column_is_paler_above_its_lowest_point():
+    drawn = html.render([chart([4, 2], low=[1, 2])])
+    solid, pale = re.findall('<path d="(.*?)"', drawn)
+    assert (solid, pale) == ("M0 96V72h1V96zM1 96V48h1V96z", "M0 72V0h1V72z")
 
 
-@pytest.mark.parametrize("values", [[0], [np.nan], [0, 0, 0], [-1, 1]])
+@pytest.mark.parametrize("values", [[0], [0, 0, 0], [-1, 1]])
 def test_a_flat_chart_draws_only_numbers(values):
     nothing = b.Timeline([b.Lane("host", spans([0], 0), spans([], 0))], 0)
     assert not re.search(r"nan|inf", html.render([chart(values, bars=True), nothing]))

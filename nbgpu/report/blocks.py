@@ -1,4 +1,4 @@
-"""What a view is made of. `text.py` and `html.py` render these, and nothing else writes markup.
+"""What a view is made of. `text.py` and `html.py` render these, so no result writes markup.
 
 Any text may come from outside: the renderers escape it, and bound its length.
 """
@@ -92,7 +92,6 @@ class Table:
     right: Collection[int] = ()  # the columns of numbers
     shown: int = 200
     more: str = ""  # by default "12 more"
-    total: Sequence[Cell] = ()
     caption: str = ""
 
 
@@ -102,15 +101,6 @@ class Fold:
 
     title: str
     blocks: Sequence["Block"]
-
-
-class Series(NamedTuple):
-    """Evenly spaced values from zero up, with NaN for a gap. Above `low` they are drawn paler."""
-
-    values: "ArrayLike"
-    colour: str = SKY
-    name: str = ""  # for the legend
-    low: "ArrayLike | None" = None
 
 
 class Mark(NamedTuple):
@@ -123,12 +113,13 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
-    """Series of one length, each standing on the one before. Of too many points, peaks survive."""
+    """Evenly spaced values from zero up. Of too many points, peaks survive."""
 
     title: str
-    series: Sequence[Series]
+    values: "ArrayLike"
     unit: Callable[[float], str]  # such as `format_size`
     _: KW_ONLY
+    low: "ArrayLike | None" = None  # of each value, which is drawn paler above that
     bars: bool = False
     ticks: Sequence[str] = ()  # spread evenly from the left edge to the right one
     mark: Mark | None = None

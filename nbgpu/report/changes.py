@@ -31,7 +31,6 @@ from nbgpu.report.blocks import (
     Muted,
     Numbered,
     Paragraph,
-    Series,
     Strong,
     Table,
     Words,
@@ -189,8 +188,9 @@ def _charts(change: MemoryChange) -> Blocks:
         label = "peak" if change.exact and highs[top] == change.peak else "highest seen"
         yield Chart(
             "Each change, in order",
-            [Series(highs, low=[point.low for point in curve])],
+            highs,
             format_size,
+            low=[point.low for point in curve],
             mark=Mark(top, top, label),
             tip=lambda index: (
                 f"{_place(line)}  {line.source}" if (line := curve[index].line) else ""
@@ -200,7 +200,7 @@ def _charts(change: MemoryChange) -> Blocks:
         steps, sizes = zip(*change.floors, strict=True)
         even = np.interp(np.linspace(steps[0], steps[-1], len(steps)), steps, sizes)
         ticks = [f"step {steps[0]}", f"{steps[-1]:,}"]
-        yield Chart("After each step", [Series(even)], format_size, ticks=ticks)
+        yield Chart("After each step", even, format_size, ticks=ticks)
 
 
 def _share(size: int, change: MemoryChange, colour: str = SKY) -> Bar:

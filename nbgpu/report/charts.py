@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from wcwidth import wcswidth
 
+from nbgpu.record.recording import Cover
 from nbgpu.report.blocks import Chart, Spans, Timeline
 from nbgpu.units import format_duration, plain
 
@@ -20,7 +21,7 @@ class Columns(NamedTuple):
 
     cuts: NDArray[np.int64]  # the first point of each
     points: list[int]
-    highs: Floats  # by series and column, stacked. The last is NaN in a gap
+    highs: Floats
     lows: Floats
     top: float
 
@@ -29,39 +30,27 @@ class Columns(NamedTuple):
 
 
 def columns(chart: Chart, most: int) -> Columns:
-    values = np.array([each.values for each in chart.series], dtype=float)
-    count = values.shape[1]
-    cuts = np.arange(min(most, count)) * count // min(most, count)
-    highs = np.nancumsum(values.clip(0), axis=0)
-    totals = np.where(np.isnan(values).all(axis=0), -1, highs[-1])
-    pieces = zip(cuts, np.split(totals, cuts[1:]), strict=True)
+    values = np.asarray(chart.values, float).clip(0)
+    count = min(most, len(values))
+    cuts = np.arange(count) * len(values) // count
+    pieces = zip(cuts, np.split(values, cuts[1:]), strict=True)
     points = [int(cut + piece.argmax()) for cut, piece in pieces]
-    highs = np.where(totals[points] < 0, np.nan, highs[:, points])
-    lows = highs.copy()
-    for row, each in enumerate(chart.series):
-        if each.low is not None:
-            lows[row] += np.fmin.reduceat(np.asarray(each.low, float), cuts) - values[row, points]
-    top = chart.top or max(totals.max(), chart.limit[0] if chart.limit else 0)
-    return Columns(cuts, points, highs, lows, float(max(top, 0)))
+    highs = values[points]
+    lows = highs if chart.low is None else np.minimum.reduceat(np.asarray(chart.low, float), cuts)
+    top = chart.top or max(highs.max(), chart.limit[0] if chart.limit else 0)
+    return Columns(cuts, points, highs, lows, float(top))
 
 
 def covered(spans: Spans, edges: Floats) -> Floats:
     """Return the seconds between each two edges that lie in any of the spans."""
-    if not len(spans.starts):
-        return np.zeros(len(edges) - 1)
-    ends = np.maximum.accumulate(spans.ends)
-    starts = np.maximum(spans.starts, np.append(spans.starts[0], ends[:-1]))
-    sums = np.cumsum(ends - starts)
-    times = np.column_stack([starts, ends]).ravel()
-    so_far: Floats = np.interp(edges, times, np.append(0, sums.repeat(2)[:-1]))
-    return np.diff(so_far)
+    return Cover(spans.starts, spans.ends).within(edges[:-1], edges[1:])
 
 
 def text(block: Chart | Timeline, width: int) -> list[str]:
     """Return no lines if there is nothing to draw."""
     if isinstance(block, Timeline):
         return _lanes(block, width) if block.lanes else []
-    return _sparkline(block, width) if block.series and np.size(block.series[0].values) else []
+    return _sparkline(block, width) if np.size(block.values) else []
 
 
 def _indented(words: str, end: int) -> str:
@@ -70,8 +59,8 @@ def _indented(words: str, end: int) -> str:
 
 def _sparkline(chart: Chart, width: int) -> list[str]:
     found = columns(chart, width)
-    levels = (found.highs[-1] / (found.top or 1)).clip(0, 1) * (len(_SPARKS) - 1)
-    sparks = "".join(" " if np.isnan(level) else _SPARKS[round(level)] for level in levels)
+    levels = (found.highs / (found.top or 1)).clip(0, 1) * (len(_SPARKS) - 1)
+    sparks = "".join(_SPARKS[round(level)] for level in levels)
     facts = [f"0 to {chart.unit(found.top)}"]
     if chart.ticks:
         facts.insert(0, f"{chart.ticks[0]} to {chart.ticks[-1]}")

@@ -11,7 +11,6 @@ from nbgpu.report.blocks import (
     Muted,
     Numbered,
     Paragraph,
-    Series,
     Strong,
     Table,
 )
@@ -75,7 +74,7 @@ def _costs(fit: Fit, largest: int) -> Blocks:
     index = sum(size <= largest for size in sizes) - 1
     yield Chart(
         f"Peak by {fit.name}",
-        [Series([predict(fit.curves, size) for size in sizes])],
+        [predict(fit.curves, size) for size in sizes],
         format_size,
         ticks=["0", f"{end:,}"],
         mark=Mark(index, index, f"{largest:,}"),

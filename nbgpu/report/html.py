@@ -171,7 +171,7 @@ def _details(title: str, inside: str) -> str:
 
 
 def _table(table: Table) -> str:
-    inside = _grid(table, [*table.rows[: table.shown], *filter(None, [table.total])])
+    inside = _grid(table, table.rows[: table.shown])
     if rest := table.rows[table.shown :]:
         folded = _grid(table, rest[:_MOST_FOLDED])
         if len(rest) > _MOST_FOLDED:

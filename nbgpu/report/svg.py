@@ -9,7 +9,7 @@ import numpy as np
 from wcwidth import wcswidth
 
 from nbgpu.report import charts
-from nbgpu.report.blocks import BLUE, FAINT, GREY, RED, Chart, Spans, Timeline
+from nbgpu.report.blocks import BLUE, FAINT, GREY, RED, SKY, Chart, Spans, Timeline
 from nbgpu.units import format_duration as duration
 from nbgpu.units import plain
 
@@ -69,12 +69,11 @@ def _legend(entries: Iterable[tuple[str, str]], left: int, y: int) -> str:
 
 
 def _areas(chart: Chart, found: charts.Columns, y: int) -> Iterator[str]:
-    """Paint each series between its own level and that of the one below."""
     count = len(found.points)
     width = 0.8 if chart.bars and count <= _MOST_COLUMNS // 3 else 1
 
-    def area(bottoms: charts.Floats, tops: charts.Floats, colour: str, opacity: float) -> str:
-        levels = _PLOT * (1 - np.nan_to_num([bottoms, tops]) / (found.top or 1)).clip(0, 1)
+    def area(bottoms: charts.Floats, tops: charts.Floats, opacity: float) -> str:
+        levels = _PLOT * (1 - np.array([bottoms, tops]) / (found.top or 1)).clip(0, 1)
         path, x = [], 0
         for (bottom, top), run in groupby(levels.T.round(1).tolist()):
             length = len(list(run))
@@ -82,14 +81,11 @@ def _areas(chart: Chart, found: charts.Columns, y: int) -> Iterator[str]:
             if top < bottom:
                 path += [f"M{at:g} {bottom:g}V{top:g}h{wide:g}V{bottom:g}z" for at, wide in boxes]
             x += length
-        return f'<path d="{"".join(path)}" fill="{colour}" fill-opacity="{opacity}"/>'
+        return f'<path d="{"".join(path)}" fill="{SKY}" fill-opacity="{opacity}"/>'
 
     box = f'viewBox="0 0 {count} {_PLOT}" preserveAspectRatio="none"'
     yield f'<svg y="{y}" width="100%" height="{_PLOT}" {box}>'
-    below = np.zeros(count)
-    for series, low, high in zip(chart.series, found.lows, found.highs, strict=True):
-        yield area(below, low, series.colour, 0.85) + area(low, high, series.colour, 0.45)
-        below = high
+    yield area(np.zeros(count), found.lows, 0.85) + area(found.lows, found.highs, 0.45)
     yield "</svg>"
 
 
@@ -99,9 +95,8 @@ def _tips(chart: Chart, found: charts.Columns, y: int) -> Iterator[str]:
     step = 100 / len(said)
     for words, run in groupby(range(len(said)), key=said.__getitem__):
         own = list(run)
-        if not np.isnan(value := np.fmax.reduce(found.highs[-1, own])):
-            tip = chart.unit(value) + f"  {words}" * bool(chart.tip)
-            yield _rect(own[0] * step, len(own) * step, y, _PLOT, 'fill-opacity="0"', tip)
+        tip = chart.unit(found.highs[own].max()) + f"  {words}" * bool(chart.tip)
+        yield _rect(own[0] * step, len(own) * step, y, _PLOT, 'fill-opacity="0"', tip)
 
 
 def _chart(chart: Chart, description: str) -> str:
@@ -130,9 +125,6 @@ def _chart(chart: Chart, description: str) -> str:
     gaps = max(1, len(chart.ticks) - 1)
     parts += [_label(100 * i / gaps, bottom + 13, tick) for i, tick in enumerate(chart.ticks)]
     height = bottom + 2 + _LINE * bool(chart.ticks)
-    if named := [(each.name, each.colour) for each in chart.series if each.name]:
-        parts.append(_legend(named, left, height + 12))
-        height += _LINE
     return _picture(chart.title, description, left, height, [*parts, *_tips(chart, found, top)])
 
 

@@ -108,7 +108,7 @@ def _aligned(rows: Sequence[Sequence[Cell]], table: Table) -> list[list[str]]:
 def _table(table: Table, width: int | None) -> Iterator[str]:
     if not table.rows:
         return
-    rows = list(filter(None, [table.header, *table.rows[: table.shown], table.total]))
+    rows = list(filter(None, [table.header, *table.rows[: table.shown]]))
     lines = _aligned(rows, table)
     too_wide = width and any(wcswidth(line) > width for row in lines for line in row)
     if too_wide and len(rows[0]) - 1 not in table.right:

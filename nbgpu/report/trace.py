@@ -21,7 +21,6 @@ from nbgpu.report.blocks import (
     Muted,
     Numbered,
     Paragraph,
-    Series,
     Strong,
     Table,
 )
@@ -56,7 +55,7 @@ def _steps(steps: Steps) -> Chart:
     partly = 0 < len(detailed) < steps.count
     return Chart(
         "Time of each step",
-        [Series(steps.times)],
+        steps.times,
         duration,
         bars=True,
         ticks=["step 1", f"{steps.count:,}"],
