@@ -428,8 +428,9 @@ class TestPyTorchOnTheCpu:
         shell.fail("%%gputime --trace\nmodel(torch.ones(3))")
         assert not shell.value("torch.autograd._profiler_enabled()")
 
-    @pytest.mark.parametrize("magic", ["gputime --trace", "gpumem --lines"])
-    def test_measuring_compiles_nothing_more(self, shell, magic):
+    def test_measuring_compiles_nothing_more(self, kernel):
+        shell = kernel()  # its own, as `%reset` can fail once a cell's function is compiled
+        shell.run(TRAINING)
         shell.run("""
             graphs, x = [], torch.ones(8)
             def backend(graph, _inputs):
@@ -452,12 +453,12 @@ class TestPyTorchOnTheCpu:
         compiled = "len(graphs), torch._dynamo.utils.counters['frames']['total']"
         shell.run("forget(); run(); forget(); run()")
         graphs, frames = shell.value(compiled)
-        shell.run("forget()")
-        for cell in (f"%%{magic}\nrun()", "run()", f"%%{magic}\nrun()"):
-            assert "Warning" not in shell.run(cell).stderr
-            # The frames include those that PyTorch only looks at, and 2.6 looks at one fewer.
-            assert shell.value(compiled) in ((graphs, frames), (graphs, frames - 1))
-        shell.run("torch.compiler.reset(); __import__('gc').collect()")  # or `%reset` fails on 2.6
+        for magic in ("gputime --trace", "gpumem --lines"):
+            shell.run("forget()")
+            for cell in (f"%%{magic}\nrun()", "run()", f"%%{magic}\nrun()"):
+                assert "Warning" not in shell.run(cell).stderr
+                # The frames include those that PyTorch only looks at, and 2.6 looks at one fewer.
+                assert shell.value(compiled) in ((graphs, frames), (graphs, frames - 1))
 
     def test_a_long_call_stops_the_profiler_even_if_it_calls_no_python(self, shell):
         shell.run("""

@@ -131,6 +131,18 @@ def test_launches_that_only_a_stall_exposes_are_not_blamed(shell):
     assert "small-kernels" not in trace(shell, "train()")[1]
 
 
+def test_following_a_hot_loop_does_not_make_it_the_limit(shell):
+    shell.run("""
+        def encode(text):
+            ids = []
+            for letter in text:
+                ids.append(ord(letter))
+            return ids
+    """)
+    trace(shell, "for _ in range(10):\n    encode('fox ' * 25_000)\n    standin.enqueue(100)")
+    assert shell.value("t.trace.verdict") == "device-bound"
+
+
 def test_the_advice_knows_of_the_workers(shell):
     shell.run("""
         net = models.ConvNet().cuda()
