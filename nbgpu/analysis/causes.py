@@ -111,7 +111,10 @@ def _pauses(idle: Idleness) -> Iterator[Cause]:
     left = idle.pauses & idle.where(lambda place: place.phase != DATA and place.blamed)
     if (evaluating := _evaluating(idle)).any():
         cause = _paused("evaluation", idle, evaluating)
-        yield cause._replace(seconds=min(cause.seconds, idle.unit.mean - idle.unit.length))
+        # Any line of a library is only one of many that evaluate.
+        place = cause.place and cause.place._replace(library=None)
+        seconds = min(cause.seconds, idle.unit.mean - idle.unit.length)
+        yield cause._replace(seconds=seconds, place=place)
         left &= ~evaluating
     for id, activity in (("checkpoint", landmarks.CHECKPOINT), ("compile", COMPILING)):
         chosen = idle.where(lambda place: place.activity == activity)  # noqa: B023
