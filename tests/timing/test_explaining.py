@@ -53,7 +53,8 @@ def busy(draw, seconds, load):
 
 
 @pytest.mark.parametrize(
-    ("load", "change", "least"), [(3, 1, 0.95), (0, 1, 0.95), (0, 1.2, 0.8), (0.2, 1.2, 0.7)]
+    ("load", "change", "least"),
+    [(3, 1, 0.95), (0, 1, 0.95), (0, 1.2, 0.8), (0.2, 1.2, 0.7)],
 )
 def test_the_same_code_is_within_the_noise_and_a_fifth_more_is_not(load, change, least):
     draw = np.random.default_rng(0)
