@@ -20,8 +20,8 @@ from nbgpu.report.timeline import span
 _TABS = ("Memory", "Devices", "Variables", "Timings")
 _WINDOWS_S = (60, 600, 3600, 6 * 3600, 24 * 3600)
 # Reading and drawing are each spaced to take this share of a core, within the limits below.
-_BUSY_SHARE, _IDLE_SHARE = 0.003, 0.0005
-_BUSY_S, _IDLE_S, _LONGEST_S = 0.25, 1.0, 2.5  # between readings
+_BUSY_SHARE, _IDLE_SHARE = 0.002, 0.0005
+_BUSY_S, _IDLE_S, _LONGEST_S = 0.4, 2.0, 2.5  # between readings
 _DRAW_S, _CHANGED_S, _UNCHANGED_S = 0.45, 3, 30  # between drawings
 _BUSY_AFTER_S = 1  # how long the faster rate lasts after a cell or a click
 _SAVE_S = 30  # between pictures during a cell, for the notebook's autosave to find
