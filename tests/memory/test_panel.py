@@ -132,6 +132,7 @@ def test_at_rest_it_sends_nothing_and_asks_the_driver_nothing_until_a_cell_runs(
     with pytest.raises(queue.Empty):
         notebook.client.get_iopub_msg(timeout=3)
     assert single.calls(notebook.pid) == calls
+    assert "resting until" in notebook.value(f"[{PANEL}.redraw(), {PANEL}._status.value][1]")
     notebook.run("%config GpuMemMagic.rest_after = 600")
     single.update(0, processes=[{"pid": 3900101, "mib": 2048}])
     eventually(lambda: "others 2.0 GiB" in shown(notebook))

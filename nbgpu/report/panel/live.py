@@ -26,6 +26,7 @@ from nbgpu.report.timeline import clock, date_and_clock
 
 _LIVE_FOR_S = 8  # longer than the longest time between two messages
 _SHORT_TIMING_S = 1.5  # a shorter timing goes unmentioned
+_RESTING = "resting until you run a cell or click"
 
 
 def styled(widget: Any, css_class: str) -> Any:
@@ -94,7 +95,7 @@ class Live(ABC):
                 if self._idle_for >= self._rest_after():
                     self._resting = True
                     self._missed()
-                    self._say("resting until you run a cell or click")
+                    self._say(_RESTING)
                     self.widget.add_class("ng-resting")
         return None
 
@@ -123,7 +124,10 @@ class Live(ABC):
 
     def _confirm(self, read_at: float, word: str = "Live") -> None:
         self._read_at = read_at
-        self._say(live_for=_LIVE_FOR_S, word=word)
+        if self._resting:  # the rest began while another thread was still refreshing
+            self._say(_RESTING)
+        else:
+            self._say(live_for=_LIVE_FOR_S, word=word)
 
     def _timing_begins(self) -> None:
         """Say so now, since nothing may be sent during a timing."""
