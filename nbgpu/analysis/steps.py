@@ -12,7 +12,8 @@ from nbgpu.record.recording import Cover, Numbers, Recording, Times
 STEADY_FACTOR = 1.5  # times the median; a longer step holds a pause
 TRACED_FACTOR = 4  # the same for a step in detail, against those that are not
 ENOUGH_PLAIN = 8  # steps outside the detail, to judge the noise by those alone
-PROFILER_S = 1.5e-6  # what recording an operator adds to it
+# What recording adds to an operator: in another's file, and with shapes and a follower.
+PROFILER_S, FOLLOWED_S = 1.5e-6, 3e-6
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,9 @@ def _measuring(recording: Recording, starts: Times, ends: Times) -> Times:
     events, (began, ended) = recording.events, stays(recording)
     total = np.append(0, np.cumsum((ended - began) * (1 - recording.log.share)))
     edges, operators = np.append(began, recording.span), np.sort(events.start[events.of(HOST)])
+    cost = FOLLOWED_S if len(recording.followed.times) > 1 else PROFILER_S
     before, after = (
-        np.interp(each, edges, total) + PROFILER_S * np.searchsorted(operators, each)
+        np.interp(each, edges, total) + cost * np.searchsorted(operators, each)
         for each in (starts, ends)
     )
     return np.asarray(np.minimum(after - before, ends - starts))
