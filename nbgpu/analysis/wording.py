@@ -1,4 +1,4 @@
-"""The sentences of a trace. Nothing here decides anything."""
+"""The sentences of a trace, and the advice that suits each finding."""
 
 import re
 from collections.abc import Sequence
@@ -11,12 +11,10 @@ from nbgpu.analysis.verdict import COPY_BOUND, DEVICE_BOUND, HOST_BOUND, Judgeme
 from nbgpu.frameworks.capture import COPY, HOST
 from nbgpu.frameworks.landmarks import EMPTY_CACHE
 from nbgpu.record.recording import Recording, Times
-from nbgpu.record.source import Line
 from nbgpu.record.stacks import Place
 from nbgpu.units import format_duration as duration
-from nbgpu.units import plain, plural, quoted
+from nbgpu.units import plural, quoted
 
-_QUOTED_LENGTH = 60
 _REMARKS = {
     "cupti": "CUPTI is now loaded, and launches may stay slower until the kernel restarts.",
     "no-cupti": "{} cannot see the GPU: CUPTI is missing or taken.",
@@ -52,20 +50,14 @@ def percent(share: float) -> str:
     return "under 1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
-def _line(line: Line) -> str:
-    source = quoted(line.source, _QUOTED_LENGTH)
-    inside = f" in {plain(line.function)}()" if line.function else ""
-    return f"{plain(line.where)}{inside}, {source}" if line.file else source
-
-
 def _at(place: Place | None) -> str:
     """Name a place. In a notebook's function, the cell's own line tells which call it is."""
     if not place or not (line := place.blamed):
         return ""
     caller = place.lines[-1 if place.library else 0] if place.lines else line
     called = caller != line and (line.in_cell or place.library)
-    return f", {'at' if line.file else 'in'} {_line(line)}" + (
-        f", called from {_line(caller)}" if called else ""
+    return f", {'at' if line.file else 'in'} {line.described}" + (
+        f", called from {caller.described}" if called else ""
     )
 
 

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from nbgpu import log
 from nbgpu.errors import UsageError
+from nbgpu.units import plain, quoted
 
-_MOST_JOINED, _OLD_CELLS = 6, "_ipython_cache"
+_MOST_JOINED, _MOST_QUOTED = 6, 64  # lines, and characters
+_OLD_CELLS = "_ipython_cache"
 _ESCAPES = {"run_line_magic": "%", "run_cell_magic": "%%", "system": "!"}
 
 
@@ -28,6 +30,13 @@ class Line(NamedTuple):
     def where(self) -> str:
         """As "line 3" or "dataset.py:31"."""
         return f"{'line ' if self.in_cell else os.path.basename(self.file) + ':'}{self.number}"
+
+    @property
+    def described(self) -> str:
+        """For a sentence, as "line 3 in step(), `y = f(x)`". Without a file it is an operator."""
+        function = self.function and f" in {self.function}()"
+        source = self.source and quoted(self.source, _MOST_QUOTED)
+        return ", ".join(filter(None, [self.file and plain(self.where + function), source]))
 
 
 def packages(names: Iterable[str] | str | None) -> tuple[str, ...]:

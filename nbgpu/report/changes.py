@@ -46,7 +46,7 @@ _FRAGMENTED = 0.25  # of the peak
 _MOSTLY_KEPT, _NEGLIGIBLE = 0.25, 0.001  # of the peak
 _VISIBLE = 0.02  # of the peak, in a chart
 _HARMLESS_STEPS = 10**7  # until a leak fills the device
-_ROWS, _ROWS_AT_PEAK, _MOST_LAYERS, _SOURCE_WIDTH = 30, 6, 8, 64
+_ROWS, _ROWS_AT_PEAK, _MOST_LAYERS = 30, 6, 8
 _ROLE_COLOURS = BLUE, GREEN, PINK, ORANGE, SKY, GREY
 _UNKNOWN = (
     "The change is unknown: the driver gives no figure for this kernel, "
@@ -100,16 +100,11 @@ def _place(at: Located) -> str:
     return f"{at.function}() {at.number}" if at.function else str(at.number)
 
 
-def at_line(at: Located) -> str:
-    function = f" {'of' if at.in_cell else 'in'} {at.function}()" if at.function else ""
-    return f"at {_as_line(at).where}{function}, {quoted(at.source, _SOURCE_WIDTH)}"
-
-
 def _moment(change: MemoryChange) -> str:
     if change.failed:
         size = change.failed.size
         request = "" if size is None else f", which asked for {format_size(size)} more"
-        return f"Out of memory {at_line(change.failed)}{request}."
+        return f"Out of memory at {_as_line(change.failed).described}{request}."
     if change.line is None:
         return ""
     phase = f" in {change.phase}" if change.phase not in (None, OTHER) else ""
@@ -117,7 +112,7 @@ def _moment(change: MemoryChange) -> str:
     counted = change.step and change.steps != 1
     step = f" {near} step {change.step:,} of {change.steps:,}," if counted else ""
     what = "peak" if change.exact else "highest seen"
-    return f"The {what} came{step}{phase} {at_line(change.line)}."
+    return f"The {what} came{step}{phase} at {change.line.described}."
 
 
 def roles(change: MemoryChange) -> Paragraph:
@@ -142,7 +137,7 @@ def _kept(change: MemoryChange) -> float:
 
 def _leak(change: MemoryChange, leak: Leak) -> tuple[str, str]:
     growth, more = format_size(change.growth), []
-    where = f", allocated {at_line(leak.line)}" if leak.line else ""
+    where = f", allocated at {leak.line.described}" if leak.line else ""
     if leak.holder:
         more.append(f"{quoted(leak.holder)} holds it.")
     if leak.concatenates:

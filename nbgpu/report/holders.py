@@ -11,13 +11,12 @@ from nbgpu.holders.results import Kind
 from nbgpu.holders.roots import REGISTRIES
 from nbgpu.holders.shortage import Shortage
 from nbgpu.monitor.usage import DeviceMemory
-from nbgpu.record.source import Line
 from nbgpu.report.blocks import (
     BLUE,
     GREEN,
     GREY,
     ORANGE,
-    SKY,
+    PINK,
     Badge,
     Bar,
     Blocks,
@@ -34,7 +33,7 @@ from nbgpu.units import GIB, MIB, format_size, plain, plural, quoted
 _ROWS = 20
 _NOTICEABLE = 64 * MIB
 _NAME_WIDTH, _SOURCE_WIDTH = 48, 64
-_COLOURS = dict(zip(ROLES, (BLUE, SKY, GREEN, ORANGE, GREY), strict=True))
+_COLOURS = dict(zip(ROLES, (BLUE, GREEN, PINK, ORANGE, GREY), strict=True))  # as in `changes`
 _TEMPORARY = "temporaries"
 _WHAT = {
     Kind.LEFTOVER: "no variable holds it",
@@ -246,17 +245,11 @@ def _(freed: FreedMemory) -> Blocks:
     return map(Paragraph, _freed_lines(freed))
 
 
-def _at(line: Line) -> str:
-    function = f" in {plain(line.function, _NAME_WIDTH)}()" if line.function else ""
-    source = f", {quoted(line.source, _SOURCE_WIDTH)}" if line.source else ""
-    return f"{line.where}{function}{source}"
-
-
 def _request(shortage: Shortage) -> str:
     """Say what failed and where: in a library's line if there is one, under the user's."""
     lines = filter(None, (shortage.place.library, *shortage.place.lines[-1:]))
     size = f" for {format_size(shortage.requested)}" if shortage.requested else ""
-    where = ", under ".join(map(_at, lines))
+    where = ", under ".join(line.described for line in lines)
     return f"A request{size} failed{f' at {where}' if where else ''}." if size or where else ""
 
 

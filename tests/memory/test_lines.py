@@ -73,7 +73,7 @@ def test_each_line_is_exact_on_every_run_and_when_memory_runs_out(kernel, machin
             ("(allocated earlier)", 1),
         ]
         assert notebook.value("[line.number for line in m.lines[:5]]") == [2, 3, 4, 5, 6]
-        assert "at line 6 of step()" in reply.text and "<svg" in reply.html and not reply.stderr
+        assert "at line 6 in step()" in reply.text and "<svg" in reply.html and not reply.stderr
 
     notebook.run("with nbgpu.track_memory(lines=True) as m:\n    x = take(2)\n    take(5)")
     assert notebook.value(LINES)["take(5)"] == (1, 0, 8)

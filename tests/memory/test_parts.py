@@ -72,7 +72,7 @@ def test_the_parts_add_up_and_name_their_layer_line_and_shape(notebook):
         layers = notebook.value("{each.name: each.size for each in m.layers}")
         assert layers["blocks.0"] == sum(layers[f"blocks.0.{n}"] for n in range(3))
         assert ("cuBLAS's workspace" in reply.text) == bool(notebook.machine)
-        assert "in backward at line 9 of step()" in reply.text and "Checkpoint" in reply.text
+        assert "in backward at line 9 in step()" in reply.text and "Checkpoint" in reply.text
 
 
 def test_a_leak_has_its_size_layer_holder_and_end(notebook):
