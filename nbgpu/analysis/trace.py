@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbgpu.analysis import tables, wording
-from nbgpu.analysis.causes import causes
+from nbgpu.analysis.causes import Cause, causes
 from nbgpu.analysis.idle import Idleness, Phase
-from nbgpu.analysis.steps import Steps, unit_of
+from nbgpu.analysis.steps import Steps, Unit, unit_of
 from nbgpu.analysis.verdict import HOST_BOUND, VERDICTS, judge
 from nbgpu.record.recording import Cover, Recording
 from nbgpu.result import Measurement, Setup
@@ -21,6 +21,7 @@ class Finding:
     text: str
     advice: str
     seconds: float  # the most that mending it can save: in a step, or in a run without steps
+    source: str = ""  # of the line, or the operator, that it blames
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,12 @@ class Trace(Measurement):
         return plain | {"steps": steps}
 
 
+def _finding(cause: Cause, unit: Unit) -> Finding:
+    line = cause.place and cause.place.blamed
+    text, advice = wording.finding(cause, unit)
+    return Finding(cause.id, text, advice, float(cause.seconds), line.source if line else "")
+
+
 def analyse(recording: Recording) -> Trace:
     unit, events, scope = unit_of(recording), recording.events, recording.windows
     if unit.per_step and unit.steps and scope.total < 0.99 * recording.span:
@@ -83,7 +90,7 @@ def analyse(recording: Recording) -> Trace:
         busy=None if recording.blind else work.total,
         verdict=judged.id if judged.id in VERDICTS else None,
         headline=wording.headline(judged, idle, operations, named),
-        findings=tuple(Finding(c.id, *wording.finding(c, unit), float(c.seconds)) for c in found),
+        findings=tuple(_finding(cause, unit) for cause in found),
         steps=unit.steps,
         phases=idle.phases(),
         layers=tables.layers(recording, unit.detail, unit.counts[0]),

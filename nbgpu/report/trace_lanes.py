@@ -63,7 +63,7 @@ def timeline(recording: Recording, scope: Cover) -> Timeline:
     if not len(calls) and not has_lines:
         calls = np.flatnonzero(events.of(RANGE, WAIT) & shown)
     for number, (title, chosen) in enumerate(_by_row(events, calls, _MOST_THREADS, "threads")):
-        if " more " not in title:
+        if not np.ptp(events.row[chosen]):  # one thread
             title = ("operators" if has_lines else "host") + (f" {number + 1}" if number else "")
         own_waits = waits[np.isin(events.row[waits], np.unique(events.row[chosen]))]
         lanes.append(Lane(title, spans(chosen), None if has_lines else spans(own_waits)))

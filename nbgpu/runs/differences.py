@@ -1,7 +1,6 @@
 """Where two runs differ: by phase, layer, operation and line, and in what they ran with."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -123,8 +122,8 @@ def only_in(one: Trace, other: Trace) -> tuple[Finding, ...]:
     """Return the first trace's findings that the other lacks."""
 
     def key(finding: Finding) -> object:
-        # A run can have several pauses of the host, each at the line that its text quotes first.
-        return finding.id, re.findall("`.*?`", finding.text)[:1] if finding.id == "host" else None
+        # A run can have several pauses of the host, each at a line of its own.
+        return finding.id, finding.source if finding.id == "host" else None
 
     others = list(map(key, other.findings))
     return tuple(each for each in one.findings if key(each) not in others)
