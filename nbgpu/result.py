@@ -14,6 +14,11 @@ def layout(value: object) -> Iterable[Any]:
     raise NotImplementedError(f"no view lays out {type(value).__name__}")
 
 
+def view(name: str) -> Any:
+    """Return a module of `report`. This is the one way up to it, and imports it at first use."""
+    return import_module(f"nbgpu.report.{name}")
+
+
 class Result:
     """Subclasses are frozen dataclasses that name the view module which draws them.
 
@@ -24,8 +29,8 @@ class Result:
     _view: ClassVar[str]
 
     def _render(self, form: str) -> str:
-        import_module(f"nbgpu.report.{self._view}")
-        return str(import_module(f"nbgpu.report.{form}").render(layout(self)))
+        view(self._view)
+        return str(view(form).render(layout(self)))
 
     def __str__(self) -> str:
         return self._render("text")

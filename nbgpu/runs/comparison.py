@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from nbgpu.errors import UsageError
 from nbgpu.memory.change import MemoryChange
 from nbgpu.memory.tracker import MemoryTracker
 from nbgpu.record import files
-from nbgpu.result import Result
+from nbgpu.result import Result, view
 from nbgpu.runs import noise, saving
 from nbgpu.runs.differences import Difference, Profile, between, only_in, peak_parts
 from nbgpu.timing import recent
@@ -98,7 +97,7 @@ class Comparison(Result):
     @property
     def summary(self) -> str:
         """What the second of two runs changed, in words. Empty for any other number of runs."""
-        return str(import_module("nbgpu.report.comparison").summary(self))
+        return str(view("comparison").summary(self))
 
     def to_records(self) -> list[dict[str, Any]]:
         """Return a flat row for each name, for `pandas.DataFrame`. A failed one has an `error`."""
@@ -122,7 +121,7 @@ class Comparison(Result):
             return saving.save_page(self, path)
         if not self.timings:
             raise UsageError("Only times have a plot. Give a name that ends in .html.")
-        import_module("nbgpu.report.comparison_plot").save(self, path)
+        view("comparison_plot").save(self, path)
 
 
 def _context(runs: Sequence[Run], profiles: Sequence[Profile]) -> Iterator[Fact]:

@@ -1,7 +1,6 @@
 """A measurement in a file: one JSON document, which is also a trace for Perfetto."""
 
 import json
-from importlib import import_module
 from pkgutil import resolve_name
 
 from nbgpu.analysis.trace import Trace, analyse
@@ -9,7 +8,7 @@ from nbgpu.errors import UsageError
 from nbgpu.record import codec, files
 from nbgpu.record.files import PathLike
 from nbgpu.record.recording import Recording
-from nbgpu.result import Measurement, Result
+from nbgpu.result import Measurement, Result, view
 
 # All that a file can hold, by the name that it has there. A subclass comes before its base.
 _KINDS = {
@@ -26,7 +25,7 @@ def _trace_of(result: Measurement) -> Trace | None:
 
 
 def save_page(result: Result, path: PathLike) -> None:
-    page = import_module("nbgpu.report.page").page(result)
+    page = view("page").page(result)
     with files.replacing(path) as out:
         out.write(page.encode())
 
