@@ -46,7 +46,7 @@ def test_activity_lists_no_processes_and_loses_only_what_fails(machine, script):
     m = machine("server8")
     m.update(faults=[{"call": "nvmlDeviceGetPowerUsage", "device": 1, "error": "NotSupported"}])
     found = script(START + "        print([tuple(p.activity()) for p in nvml.probes()[:2]])", m)
-    assert ast.literal_eval(found) == [(97, 388, 400, 71), (94, None, 400, 68)]
+    assert ast.literal_eval(found) == [(97, 388, 71), (94, None, 68)]
     assert not m.calls()["nvmlDeviceGetComputeRunningProcesses"]
 
 

@@ -24,7 +24,6 @@ class Steps:
     setup: float  # before the first
     detailed: range  # the steps that were recorded in detail, counted from 1
     mean: float  # of all after the warm-up, with their pauses
-    spread: float | None  # the interquartile range of the steady steps, if there are enough
     times: tuple[float, ...] = field(repr=False)  # of each
     steady: tuple[float, ...] = field(repr=False)  # of the steady ones, in order
     delays: tuple[float, ...] = field(repr=False)  # how long each of those waited for a CPU core
@@ -146,7 +145,7 @@ def unit_of(recording: Recording) -> Unit:
     # A host that runs ahead ends its steps sooner than the device does.
     length = max(float(reference.mean()), busy)
     mean = max(float(np.where(steady & traced, reference.mean(), times)[later].mean()), length)
-    lower, median, upper = np.percentile(reference, (25, 50, 75)).tolist()
+    median = float(np.median(reference))
     compared = steady & plain if (steady & plain).sum() >= ENOUGH_PLAIN else steady
     delays = times * (recording.delayed if len(recording.delayed) else 0)
     steps = Steps(
@@ -156,7 +155,6 @@ def unit_of(recording: Recording) -> Unit:
         setup=setup,
         detailed=range(detailed.start + 1, detailed.stop + 1),
         mean=mean,
-        spread=upper - lower if len(reference) >= 3 else None,
         times=tuple(times.tolist()),
         steady=tuple(times[compared].tolist()),
         delays=tuple(delays[compared].tolist()),

@@ -27,14 +27,13 @@ class Card(NamedTuple):
 
 
 class Allocation(NamedTuple):
-    """An allocation or, with a negative size, a free. The totals are the allocator's after it."""
+    """An allocation or, with a negative size, a free. `allocated` is the total after it."""
 
     time: float
     device: int  # CUDA's ordinal, or -1 for the host
     address: int
     size: int
     allocated: int
-    reserved: int
 
 
 class Tensor(NamedTuple):

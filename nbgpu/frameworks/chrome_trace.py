@@ -126,7 +126,7 @@ class _Reader:
             self.foreign |= category not in _NO_WORK
         elif "Addr" in details and self._capture.allocations is not None:
             device = details["Device Id"] if details["Device Type"] else -1
-            sizes = (details[name] for name in ("Bytes", "Total Allocated", "Total Reserved"))
+            sizes = details["Bytes"], details["Total Allocated"]
             at = self._seconds(entry["ts"])
             self._capture.allocations.append(Allocation(at, device, details["Addr"], *sizes))
         return None

@@ -68,7 +68,8 @@ _MARKS = {
 
 
 def mark_of(module: str, code: CodeType) -> str | None:
-    module = module.replace("lightning.pytorch", "lightning").replace("pytorch_l", "l")
+    for package in ("lightning.pytorch", "pytorch_lightning"):  # one library, under two names
+        module = module.replace(package, "lightning")
     if code.co_name == "_fn" and "cleanups" not in code.co_varnames:
         return None  # its twin in PyTorch 2.6, which turns compiling off
     return _MARKS.get((module, code.co_name)) or _MARKS.get((_ANY, code.co_name))
@@ -79,7 +80,6 @@ class Loader(NamedTuple):
 
     workers: int
     persistent: bool
-    pinned: bool
 
 
 Batch = tuple[Loader, bool]  # and whether it waits for its workers to start or to end
@@ -90,9 +90,8 @@ def batch_of(frame: FrameType) -> Batch | None:
     if frame.f_code.co_name not in _FETCHING or frame.f_globals.get("__name__") != _LOADERS:
         return None
     found = getattr(frame.f_locals.get("self"), "__dict__", {})
-    workers, persistent, pinned = (
-        found.get(name, found.get(f"_{name}", 0))
-        for name in ("num_workers", "persistent_workers", "pin_memory")
+    workers, persistent = (
+        found.get(name, found.get(f"_{name}", 0)) for name in ("num_workers", "persistent_workers")
     )
     between_epochs = frame.f_code.co_name != "__next__" or not found.get("_num_yielded")
-    return Loader(workers, bool(persistent), bool(pinned)), bool(workers) and between_epochs
+    return Loader(workers, bool(persistent)), bool(workers) and between_epochs

@@ -61,10 +61,11 @@ class Memory(NamedTuple):
 
 
 class Activity(NamedTuple):
-    load: int | None  # percent of recent time in which any kernel ran
-    power_w: float | None
-    power_limit_w: float | None
-    temperature: int | None  # °C
+    """How hard a device works, for all of its processes."""
+
+    load: int | None = None  # percent: of the time that a GPU ran kernels, or of the host's cores
+    power: float | None = None  # watts
+    temperature: int | None = None  # °C
 
 
 class LoadSample(NamedTuple):
@@ -196,11 +197,10 @@ class Probe:
 
     def activity(self) -> Activity:
         """Return load, power and temperature now. This lists no processes, so it is cheap."""
-        power, limit = self._get("PowerUsage"), self._get("EnforcedPowerLimit")  # milliwatts
+        power = self._get("PowerUsage")  # milliwatts
         return Activity(
             getattr(self._get("UtilizationRates"), "gpu", None),
             power and power / 1000,
-            limit and limit / 1000,
             self._get("Temperature", pynvml.NVML_TEMPERATURE_GPU),
         )
 

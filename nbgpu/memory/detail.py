@@ -237,7 +237,7 @@ class Detail(Subscriber):
         notes = [*self._notes, *self._watched_peaks()]
         noted = recording.moments([note.time for note in notes]).tolist()
         notes = [note._replace(time=time) for note, time in zip(notes, noted, strict=True)]
-        for time, ordinal, address, size, total, _ in recording.allocations:
+        for time, ordinal, address, size, total in recording.allocations:
             if ordinal >= 0:
                 change = Change((_PROFILED, uuid_of(ordinal)), address, size, total)
             else:

@@ -12,20 +12,13 @@ from nbgpu.errors import DriverError
 from nbgpu.frameworks.base import CPU
 from nbgpu.hardware import discovery, host, nvml
 from nbgpu.hardware.gpu import Gpu
+from nbgpu.hardware.nvml import Activity
 from nbgpu.monitor.cuda_state import CudaState
 
 # Run All reads each device several times for each cell, so the costly parts of a reading are
 # reused for this long. NVML itself samples the load about this often.
 _REUSED_S = 0.2
 _LONGEST_CPU_MEAN_S = 10
-
-
-class Activity(NamedTuple):
-    """How hard a device works, for all of its processes."""
-
-    load: int | None = None  # percent: of the time that a GPU ran kernels, or of the host's cores
-    power: float | None = None  # watts
-    temperature: int | None = None  # °C
 
 
 class Reading(NamedTuple):
@@ -68,8 +61,7 @@ class Source:
         if now - read_at < _REUSED_S:
             return activity
         if self.probe:
-            found = self.probe.activity()
-            activity = Activity(found.load, found.power_w, found.temperature)
+            activity = self.probe.activity()
         elif self.uuid == CPU:
             load = _cpu_load()
             activity = Activity(load if now - read_at < _LONGEST_CPU_MEAN_S else None)

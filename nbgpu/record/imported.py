@@ -50,7 +50,7 @@ def _track(events: Events, span: float, places: Places) -> Track:
     middles = (times + np.append(times[1:], span)) / 2
     for number, cover in enumerate(phases.values()):
         phase[cover.holds(middles)] = number
-    loader = Loader(0, False, False) if events.matching(events.name, _NO_WORKERS).any() else None
+    loader = Loader(0, False) if events.matching(events.name, _NO_WORKERS).any() else None
 
     def place(name: int, number: int) -> int:
         phase = [*phases, OTHER][number]

@@ -8,7 +8,7 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -130,8 +130,8 @@ def drop_copied_locals(frame: FrameType) -> None:
 class Reader:
     """`follow` names the packages, or the files, that count as the user's although installed."""
 
-    def __init__(self, follow: Collection[str] = ()) -> None:
-        self.follow = set(follow)
+    def __init__(self) -> None:
+        self.follow = set[str]()
         self.codes: dict[int, Code] = {}  # by id, as equal code can come from different cells
         self._files: dict[str, SourceFile] = {}
 

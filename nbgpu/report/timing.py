@@ -116,8 +116,6 @@ def _(timing: Timing) -> Blocks:
 
 def history_html(timings: Sequence[Timing]) -> str:
     """Return a table of timings, given oldest first and shown newest first."""
-    if not timings:
-        return html.render([Paragraph(Muted("No timings yet. Start a cell with `%%gputime`."))])
     header = ["code", "total", "", "Python returned", "waited for", "notes"]
     rows: list[list[Cell]] = [
         [

@@ -62,7 +62,7 @@ def test_text_from_outside_stays_text():
 
 def test_the_history_table_has_the_newest_first():
     html = history_html([timing(1, name="older"), timing(2, name=None, source="newer()")])
-    assert html.index("newer()") < html.index("older") and "No timings" in history_html([])
+    assert html.index("newer()") < html.index("older")
 
 
 def test_compare_shows_a_table_and_a_plot_and_leaves_pyplot_alone(kernel):

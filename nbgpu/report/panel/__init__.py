@@ -1,1 +1,1 @@
-"""The live panel, from stock ipywidgets. Only `widgets` and `tabs` import those."""
+"""The live panel, from stock ipywidgets. Only `live`, `tabs` and `widgets` import those."""
