@@ -1,15 +1,14 @@
 """Where a search starts: variables, cached outputs, errors, and the globals of modules."""
 
 import sys
-import sysconfig
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from nbgpu.holders.objects import class_namespace, is_a, module_name, module_namespace
+from nbgpu.record.stacks import is_users
 
-_STANDARD = sysconfig.get_path("stdlib")
 # Libraries that keep whatever they made until it is closed, and how to close it.
 REGISTRIES = {
     "ipywidgets.widgets.widget": "A widget and its callbacks live until you call its `close()`.",
@@ -40,12 +39,8 @@ def _modules() -> dict[str, dict[str, object]]:
 def own_modules() -> set[str]:
     """Return the names of the modules that are not installed, and so are the user's."""
     files = {name: space.get("__file__") for name, space in _modules().items()}
-    return {"__main__"} | {
-        name
-        for name, file in files.items()
-        if type(file) is str and not file.startswith(_STANDARD) and "-packages" not in file
-        if name.partition(".")[0] != "nbgpu"
-    }
+    own = {name for name, file in files.items() if type(file) is str and is_users(file, name)}
+    return own | {"__main__"}
 
 
 def module_globals(*, only_own: bool = False) -> Iterator[tuple[str, dict[str, object]]]:

@@ -2,6 +2,7 @@
 
 import keyword
 import re
+from contextlib import closing
 from itertools import count
 from numbers import Integral
 from typing import Any
@@ -11,7 +12,7 @@ from IPython.utils.capture import capture_output
 from nbgpu.errors import UsageError
 from nbgpu.magics.cell import Cell
 from nbgpu.magics.progress import ProgressLine
-from nbgpu.magics.repeated_output import RepeatedOutput
+from nbgpu.magics.repeated_output import shown_once
 from nbgpu.memory.fit import MOST_RUNS, Fit, Search
 
 
@@ -40,8 +41,7 @@ def fit_cell(shell: Any, source: str, name: str, within: int | None, *, quiet: b
             cell.run()
 
     def undo() -> None:
-        for output in outputs:
-            output.start_repeats()
+        start_repeats()
         for each in names:
             variables.pop(each, None)
         variables.update(saved)
@@ -53,10 +53,5 @@ def fit_cell(shell: Any, source: str, name: str, within: int | None, *, quiet: b
         work, within, name=name, usual=max(0, int(usual)), namespace=variables, undo=undo
     )
     progress = ProgressLine(shell)  # first, so that it writes to the real stderr
-    outputs = RepeatedOutput("stdout"), RepeatedOutput("stderr")
-    try:
+    with shown_once() as start_repeats, closing(progress):
         return search.result()
-    finally:
-        progress.close()
-        for output in outputs:
-            output.finish()

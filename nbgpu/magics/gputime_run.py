@@ -3,7 +3,7 @@
 import argparse
 import base64
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -16,7 +16,7 @@ from nbgpu.magics.base import Magic
 from nbgpu.magics.cell import Cell
 from nbgpu.magics.front_end import has_front_end
 from nbgpu.magics.progress import ProgressLine
-from nbgpu.magics.repeated_output import RepeatedOutput
+from nbgpu.magics.repeated_output import shown_once
 from nbgpu.timing import Timing, once, recent, repeat
 from nbgpu.timing.notes import annotate
 from nbgpu.timing.options import Options, amount
@@ -81,19 +81,9 @@ def _measure(magic: Magic, options: argparse.Namespace, wanted: Options, cell: C
         options.samples, options.loops, options.budget, options.cold, options.warmup
     )
     progress = ProgressLine(magic.shell)  # first, so that it writes to the real stderr
-    outputs = RepeatedOutput("stdout"), RepeatedOutput("stderr")
-
-    def start_repeats() -> None:
-        for output in outputs:
-            output.start_repeats()
-
-    try:
+    with shown_once() as start_repeats, closing(progress):
         shown = None if options.quiet else progress
         return repeat.time_repeatedly(cell.run, schedule, wanted, shown, start_repeats)
-    finally:
-        progress.close()
-        for output in outputs:
-            output.finish()
 
 
 def time(magic: Magic, options: argparse.Namespace, cell: Cell) -> Any:

@@ -1,6 +1,8 @@
 """Shows what a repeated cell prints once, and counts the repeats."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from threading import get_ident
 from typing import Any, Literal, TextIO
 
@@ -8,7 +10,7 @@ _MOST_NEW_LINES = 10  # that later runs may show, if the first did not print the
 _LONGEST_LINE = 100_000  # after which one that never ends counts as ended
 
 
-class RepeatedOutput:
+class _RepeatedOutput:
     """Stands in for one of `sys`'s streams until `finish`. The first run's output passes."""
 
     def __init__(self, name: Literal["stdout", "stderr"]) -> None:
@@ -68,3 +70,19 @@ class RepeatedOutput:
             self._stream.write(f"(printed {left_out // self._first + 1:,} times, shown once)\n")
         elif left_out:
             self._stream.write(f"(more lines from the repeats, not shown: {left_out:,})\n")
+
+
+@contextmanager
+def shown_once() -> Iterator[Callable[[], None]]:
+    """Stand in for both streams. Yield what to call once the first run has ended."""
+    outputs = _RepeatedOutput("stdout"), _RepeatedOutput("stderr")
+
+    def start_repeats() -> None:
+        for output in outputs:
+            output.start_repeats()
+
+    try:
+        yield start_repeats
+    finally:
+        for output in outputs:
+            output.finish()

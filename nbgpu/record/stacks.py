@@ -89,6 +89,12 @@ class Code(NamedTuple):
     mark: str | None
 
 
+def is_users(file: str, module: str) -> bool:
+    """Return whether a module is the user's own, and neither installed nor an array library."""
+    installed = file.startswith(_STANDARD) or _INSTALLED.intersection(file.split(os.sep))
+    return not installed and module.partition(".")[0] not in ("nbgpu", *LIBRARIES)
+
+
 def users_frame() -> FrameType:
     """Return the frame that called into nbgpu, such as the one with a `with` statement."""
     frame = sys._getframe(1)
@@ -136,10 +142,8 @@ class Reader:
         self._files: dict[str, SourceFile] = {}
 
     def _is_own(self, file: str, module: str) -> bool:
-        if file in self.follow or any(f"{module}.".startswith(f"{each}.") for each in self.follow):
-            return True
-        installed = file.startswith(_STANDARD) or _INSTALLED.intersection(file.split(os.sep))
-        return not installed and module.partition(".")[0] not in ("nbgpu", *LIBRARIES)
+        followed = any(f"{module}.".startswith(f"{each}.") for each in self.follow)
+        return followed or file in self.follow or is_users(file, module)
 
     def source(self, file: str) -> SourceFile:
         if file not in self._files:
