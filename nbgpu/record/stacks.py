@@ -172,13 +172,15 @@ class Reader:
 
     def place_of(self, stack: Iterable[tuple[CodeType, object, int, Batch | None]]) -> Place:
         """Each call, from the outermost, is its code, its module's name, its line and its batch."""
-        place, library = Place(), None
+        place, library, in_nbgpu = Place(), None, False
         for code, module, number, batch in stack:
             _, package, own, mark = self.codes.get(id(code)) or self.code(code, module)
             if mark:
                 place = place.inside(mark, batch)
             if own is not None:
-                place, library = place.at(own.line(number, code.co_name)), None
+                place, library, in_nbgpu = place.at(own.line(number, code.co_name)), None, False
+            elif in_nbgpu or package == "nbgpu":
+                in_nbgpu = True  # what measuring calls, such as psutil, is not the user's doing
             elif package not in _PLUMBING and place.lines and code.co_filename[0] != "<":
                 library = code, number
         if library is None:

@@ -7,8 +7,10 @@ import sys
 import textwrap
 import threading
 
+import psutil
 import pytest
 
+from nbgpu.hardware import host
 from nbgpu.record.recorder import recording
 from nbgpu.record.stacks import Reader
 
@@ -141,6 +143,14 @@ def test_reading_a_stack_parses_nothing(monkeypatch):
         patch.delattr("ast.parse")
         line = Reader().place(sys._getframe()).lines[-1]
     assert line.function == "test_reading_a_stack_parses_nothing" and "Reader()" in line.source
+
+
+def test_a_library_that_nbgpu_calls_is_not_blamed():
+    calls = (sys._getframe().f_code, __name__), (host.resident.__code__, host.__name__)
+    users, ours = ((code, module, code.co_firstlineno, None) for code, module in calls)
+    theirs = psutil.Process.memory_info.__code__, "psutil", 1, None
+    assert Reader().place_of([users, theirs]).library
+    assert not Reader().place_of([users, ours, theirs]).library
 
 
 def test_a_tracer_that_starts_meanwhile_stays(follow):
