@@ -11,6 +11,7 @@ from nbgpu.frameworks import arrays
 from nbgpu.frameworks.arrays import Description
 from nbgpu.frameworks.capture import Tensor
 from nbgpu.frameworks.landmarks import BACKWARD, DATA, FORWARD, OPTIMIZER
+from nbgpu.record.source import AtLine
 
 ROLES = WEIGHTS, GRADIENTS, STATE, ACTIVATIONS, TEMPORARY, OTHER = (
     "weights",
@@ -32,15 +33,10 @@ _DESCRIBED: dict[str | None, str] = {
 
 
 @dataclass(frozen=True)
-class LiveMemory:
-    """Like allocations that are alive at the peak. Without a `number` their line is unknown."""
+class LiveMemory(AtLine):
+    """Like allocations that are alive at the peak."""
 
-    source: str
     size: int  # of them all
-    number: int | None = None
-    function: str = ""
-    file: str = ""
-    in_cell: bool = True
     role: str | None = None
     layer: str | None = None
     shape: tuple[int, ...] | None = None
@@ -115,7 +111,7 @@ def live_at(
     for block in _alive(replay, index):
         shape, dtype = _shape(block, uses[block.address])
         role = role_of(block, replay)
-        kind = LiveMemory(EARLIER, 0, role=role, shape=shape, dtype=dtype)
+        kind = LiveMemory(0, source=EARLIER, role=role, shape=shape, dtype=dtype)
         if (made := block.made) and made.line:
             layer, operator = made.layers[-1] if made.layers else None, made.operator or None
             where = made.line._asdict()
@@ -124,8 +120,8 @@ def live_at(
     found = [replace(kind, size=sum(sizes), count=len(sizes)) for kind, sizes in alike.items()]
     level = replay.levels[index]
     before = NO_TENSOR if replay.counted == replay.pools.keys() else EARLIER
-    found.append(LiveMemory(before, level - sum(each.size for each in found), role=OTHER))
-    found.append(LiveMemory(OUTSIDE, peak - level, role=rest))
+    found.append(LiveMemory(level - sum(each.size for each in found), source=before, role=OTHER))
+    found.append(LiveMemory(peak - level, source=OUTSIDE, role=rest))
     return sorted((each for each in found if each.size > 0), key=lambda each: -each.size)
 
 

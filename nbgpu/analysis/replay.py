@@ -10,7 +10,7 @@ from nbgpu.analysis.ledger import Key
 from nbgpu.frameworks.arrays import Description
 from nbgpu.frameworks.landmarks import BACKWARD
 from nbgpu.frameworks.pools import Held
-from nbgpu.record.source import Line
+from nbgpu.record.source import AtLine, Line
 from nbgpu.record.stacks import Place
 
 _MOST_POINTS = 100  # few, so that a brief peak is wide enough to see
@@ -95,18 +95,13 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LineMemory:
+class LineMemory(AtLine):
     """One line over all its runs, in bytes. It includes the functions that the line calls."""
 
-    number: int
-    source: str
     hits: int
     delta: int
     peak: int  # with what was there before
-    function: str = ""  # the one that the line stands in
     process_delta: int | None = None  # of the resident set, where the host is measured
-    file: str = ""
-    in_cell: bool = True
 
 
 class Replay:

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from nbgpu.frameworks.capture import HOST, KERNEL, KINDS, WAIT
 from nbgpu.frameworks.chrome_trace import parents
 from nbgpu.frameworks.landmarks import BACKWARD
 from nbgpu.record.recording import Cover, Events, Numbers, Recording, Times
-from nbgpu.record.source import Line
+from nbgpu.record.source import AtLine, Line
 from nbgpu.record.stacks import NOWHERE
 
 _LONGEST_NAME = 2000  # of the part of a name that is read
@@ -31,15 +32,6 @@ class Operation:
     total: float  # on the host, without the calls and waits inside it
     dtype: str | None = None  # of the calls that took most of the time
     shapes: tuple[tuple[int, ...], ...] = ()  # of their first inputs
-
-
-@dataclass(frozen=True, kw_only=True)
-class AtLine:
-    number: int | None = None
-    source: str  # or the operator, where lines are unknown
-    function: str = ""
-    file: str | None = None
-    where: str = field(default="", repr=False)  # as "line 3" or "dataset.py:31"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,11 +63,8 @@ class Layer:
     backward: float
 
 
-def _at(line: Line) -> dict[str, object]:
-    if not line.file:
-        return {"source": line.source}
-    names = ("number", "source", "function", "file", "where")
-    return {name: getattr(line, name) for name in names}
+def _at(line: Line) -> dict[str, Any]:
+    return line._asdict() if line.file else {"source": line.source}
 
 
 @lru_cache(maxsize=4096)
@@ -155,7 +144,7 @@ def lines(recording: Recording) -> tuple[TracedLine, ...]:
         if line.in_cell and files[line.file] and not line.function:
             line = line._replace(function="lambda")  # what else runs at another cell's top level
         return TracedLine(
-            **_at(line),  # type: ignore[arg-type]
+            **_at(line),
             hits=int(hits),
             host=host,
             device=None if recording.blind else device,
@@ -202,7 +191,7 @@ def stalls(recording: Recording, scope: Cover) -> tuple[Stall, ...]:
     for line, each in zip(stalled_at(recording, waits), figures, strict=True):
         sums[line] += each
     found = [
-        Stall(**_at(line), count=max(1, int(count)), total=float(total))  # type: ignore[arg-type]
+        Stall(**_at(line), count=max(1, int(count)), total=float(total))
         for line, (count, total) in sums.items()
     ]
     return tuple(sorted(found, key=lambda stall: -stall.total))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from nbgpu.analysis.leaks import Leak
 from nbgpu.analysis.parts import OUTSIDE, LayerMemory, LiveMemory
 from nbgpu.analysis.replay import LineMemory, Point
-from nbgpu.record.source import Line
+from nbgpu.record.source import AtLine, Line
 from nbgpu.result import Measurement
 
 
@@ -26,15 +26,10 @@ class DeviceChange:
 
 
 @dataclass(frozen=True)
-class FailedRequest:
+class FailedRequest(AtLine):
     """The allocation for which memory ran out. `size` is None if the error does not give it."""
 
     size: int | None
-    number: int
-    source: str
-    function: str = ""
-    file: str = ""
-    in_cell: bool = True
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import linecache
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -37,6 +38,21 @@ class Line(NamedTuple):
         function = self.function and f" in {self.function}()"
         source = self.source and quoted(self.source, _MOST_QUOTED)
         return ", ".join(filter(None, [self.file and plain(self.where + function), source]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtLine:
+    """The base of each row that is about a line. Without a `number`, `source` says what it is."""
+
+    source: str
+    number: int | None = None
+    function: str = ""
+    file: str = ""
+    in_cell: bool = True
+
+    @property
+    def line(self) -> Line:
+        return Line(self.file, self.number or 0, self.source, self.function, self.in_cell)
 
 
 def packages(names: Iterable[str] | str | None) -> tuple[str, ...]:

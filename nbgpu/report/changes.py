@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nbgpu.analysis.leaks import Leak
-from nbgpu.analysis.parts import LiveMemory
 from nbgpu.analysis.replay import LineMemory
 from nbgpu.frameworks.base import CPU
 from nbgpu.frameworks.landmarks import OTHER
-from nbgpu.memory.change import DeviceChange, FailedRequest, MemoryChange
+from nbgpu.memory.change import DeviceChange, MemoryChange
 from nbgpu.record.layers import in_any_block
 from nbgpu.record.source import Line
 from nbgpu.report.blocks import (
@@ -53,8 +52,6 @@ _UNKNOWN = (
     "and no library with a memory pool was used."
 )
 
-Located = Line | LineMemory | LiveMemory | FailedRequest
-
 
 def _peak(change: DeviceChange) -> str:
     if change.exact:
@@ -88,23 +85,19 @@ def _devices(change: MemoryChange) -> Blocks:
             yield Paragraph(f"Together: peak {least}{format_size(change.peak)}")
 
 
-def _as_line(at: Located) -> Line:
-    return Line(at.file, at.number or 0, at.source, at.function, at.in_cell)
-
-
-def _place(at: Located) -> str:
-    if at.number is None:
+def _place(line: Line) -> str:
+    if not line.number:
         return ""
-    if not at.in_cell:
-        return _as_line(at).where
-    return f"{at.function}() {at.number}" if at.function else str(at.number)
+    if not line.in_cell:
+        return line.where
+    return f"{line.function}() {line.number}" if line.function else str(line.number)
 
 
 def _moment(change: MemoryChange) -> str:
     if change.failed:
         size = change.failed.size
         request = "" if size is None else f", which asked for {format_size(size)} more"
-        return f"Out of memory at {_as_line(change.failed).described}{request}."
+        return f"Out of memory at {change.failed.line.described}{request}."
     if change.line is None:
         return ""
     phase = f" in {change.phase}" if change.phase not in (None, OTHER) else ""
@@ -205,7 +198,7 @@ def _share(size: int, change: MemoryChange, colour: str = SKY) -> Bar:
 def _allocators(change: MemoryChange) -> Table:
     sizes: Counter[tuple[str, str]] = Counter()
     for each in change.at_peak:
-        sizes[_place(each), each.source] += each.size
+        sizes[_place(each.line), each.source] += each.size
     rows: list[list[Cell]] = [
         [place, format_size(size), _share(size, change), Code(source) if place else Muted(source)]
         for (place, source), size in sizes.most_common()
@@ -268,7 +261,7 @@ def _lines(change: MemoryChange) -> Table:
     first, process = set(sorted(lines, key=weight, reverse=True)[:shown]), _shows_process(change)
     rows: list[list[Cell]] = [
         [
-            _place(line),
+            _place(line.line),
             f"{line.hits:,}",
             *(
                 signed(delta) if delta else ""

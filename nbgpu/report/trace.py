@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from nbgpu.analysis.steps import Steps
-from nbgpu.analysis.tables import AtLine, Layer, Operation, TracedLine
+from nbgpu.analysis.tables import Layer, Operation, TracedLine
 from nbgpu.analysis.trace import Trace
 from nbgpu.frameworks.capture import HOST
 from nbgpu.record.layers import in_any_block
+from nbgpu.record.source import AtLine
 from nbgpu.report.blocks import (
     BLUE,
     ORANGE,
@@ -39,10 +40,9 @@ def _time(own: float | None, with_calls: float | None) -> str:
     return "" if own == 0 else duration(own)
 
 
-def _number(line: AtLine) -> str:
-    if line.function:
-        return f"{plain(line.function, 24)}() {line.where}"
-    return line.where.removeprefix("line ")
+def _number(row: AtLine) -> str:
+    where = row.line.where if row.file else ""
+    return f"{plain(row.function, 24)}() {where}" if row.function else where.removeprefix("line ")
 
 
 def _more(seconds: Sequence[float], shown: int, noun: str) -> str:
