@@ -141,7 +141,7 @@ def _is_chance(idle: Idleness, chosen: Numbers) -> bool:
     unit, ends, usual = idle.unit, idle.recording.step_ends, idle.host_later[chosen].sum()
     seconds = (cover_of(idle.recording, chosen) & unit.later).within(ends[:-1], ends[1:])
     times = (seconds > usual / 2).sum()
-    few = times <= min(unit.counts[2] / 2, MOST_BY_CHANCE)
+    few = times <= min(unit.counts.later / 2, MOST_BY_CHANCE)
     return bool(unit.per_step and few and seconds.sum() < max(times, 1) * TIME_SLICE_S)
 
 
@@ -152,8 +152,8 @@ def _recurs(idle: Idleness, chosen: Numbers) -> bool:
     long = cover.ends - cover.starts > 2 * DISPATCH_GAP_S
     cover = Cover(cover.starts[long], cover.ends[long])
     seconds, usual = cover.within(ends[:-1], ends[1:]), idle.host_later[chosen].sum()
-    regular = (seconds > usual / 4).sum() > unit.counts[0] / 2 and not _is_chance(idle, chosen)
-    return bool(regular or (times > 1 and usual * unit.counts[2] > times * TIME_SLICE_S))
+    regular = (seconds > usual / 4).sum() > unit.counts.detail / 2 and not _is_chance(idle, chosen)
+    return bool(regular or (times > 1 and usual * unit.counts.later > times * TIME_SLICE_S))
 
 
 def _copy_before(events: Events, waits: Numbers) -> list[str]:
@@ -170,7 +170,7 @@ def _copy_before(events: Events, waits: Numbers) -> list[str]:
 
 def _stalls(idle: Idleness) -> Iterator[Cause]:
     """Without a stall, the device's work overlaps the host's: at most the shorter of the two."""
-    recording, events, count = idle.recording, idle.recording.events, idle.unit.counts[0]
+    recording, events, count = idle.recording, idle.recording.events, idle.unit.counts.detail
     waits = np.flatnonzero(events.of(WAIT) & idle.unit.detail.holds(events.asked))
     kinds = defaultdict(list)
     freeing = events.matching(events.name, r"\w+Free(_\w+)?")
@@ -214,15 +214,20 @@ def launching(idle: Idleness, named: float) -> Cause:
     """Return the idle time that small kernels explain. `named` is that of the pauses listed."""
     recording, events, unit = idle.recording, idle.recording.events, idle.unit
     kernels = events.length[idle.work & events.of(KERNEL)]
-    each = len(kernels) / unit.counts[0]
+    each = len(kernels) / unit.counts.detail
     compiling = idle.where(lambda place: place.activity == COMPILING or place.phase == DATA)
     apart = float((idle.host * idle.exposed)[compiling].sum())
     # What is idle only because of a stall is the stall's.
     unnamed = idle.steady - max(idle.held, idle.waiting) - idle.one_off - max(named, apart)
     gaps = unit.detail - idle.busy
-    long = np.sum(lengths := gaps.ends - gaps.starts, where=lengths > TIME_SLICE_S) / unit.counts[0]
-    unnamed = min(unnamed, gaps.total / unit.counts[0] - float(long))
-    many = each * unit.counts[2] >= FEWEST_LAUNCHES and not (recording.waited & unit.detail).total
+    long = (
+        np.sum(lengths := gaps.ends - gaps.starts, where=lengths > TIME_SLICE_S)
+        / unit.counts.detail
+    )
+    unnamed = min(unnamed, gaps.total / unit.counts.detail - float(long))
+    many = (
+        each * unit.counts.later >= FEWEST_LAUNCHES and not (recording.waited & unit.detail).total
+    )
     small = many and np.median(kernels) < SMALL_KERNEL_S and unnamed < DISPATCH_GAP_S * each
     compiled = any(place.activity == landmarks.COMPILED for place in recording.places)
     facts = {
@@ -239,7 +244,7 @@ def _turns(idle: Idleness) -> Iterator[Cause]:
     for row in np.unique(events.row[idle.work]):
         gpus[events.texts[row].partition(" stream")[0]].append(row)
     busy = [events.cover(idle.work & np.isin(events.row, rows)).total for rows in gpus.values()]
-    count, together = idle.unit.counts[0], idle.unit.busy * idle.unit.counts[0]
+    count, together = idle.unit.counts.detail, idle.unit.busy * idle.unit.counts.detail
     if len(busy) > 1 and all(name.startswith("GPU") for name in gpus):
         facts = {"gpus": list(gpus), "overlap": 1 - together / sum(busy)}
         yield Cause("turns", _on_the_path(idle, (together - max(busy)) / count), None, facts)
@@ -251,7 +256,7 @@ def _on_the_path(idle: Idleness, seconds: float) -> float:
     if unit.busy >= BUSY_SHARE * unit.length:
         return seconds
     waited = events.cover(events.of(WAIT)) & idle.busy & unit.detail
-    return min(seconds, waited.total / unit.counts[0])
+    return min(seconds, waited.total / unit.counts.detail)
 
 
 def _float32(idle: Idleness) -> Iterator[Cause]:
@@ -264,7 +269,7 @@ def _float32(idle: Idleness) -> Iterator[Cause]:
     plain = (plain | events.matching(events.name, _PLAIN_FLOAT32)) & idle.work & events.of(KERNEL)
     plain &= ~events.matching(events.name, _ON_TENSOR_CORES)
     if cards and "AMD" not in cards[0].name and plain.any():
-        seconds = events.cover(plain).total / idle.unit.counts[0]
+        seconds = events.cover(plain).total / idle.unit.counts.detail
         saving = _on_the_path(idle, seconds * (1 - 1 / TENSOR_CORE_FACTOR))
         yield Cause("float32", saving, None, {"card": cards[0], "seconds": seconds})
 

@@ -53,7 +53,7 @@ class Idleness:
 
     def __init__(self, recording: Recording, unit: Unit) -> None:
         self.recording, self.unit = recording, unit
-        events, detail, count = recording.events, unit.detail, unit.counts[0]
+        events, detail, count = recording.events, unit.detail, unit.counts.detail
         self.work = events.on_device & detail.holds(events.asked)
         self.busy = events.cover(events.on_device)
         idle, lost = detail - self.busy, events.cover(events.of(LOST))
@@ -73,9 +73,9 @@ class Idleness:
 
         self.in_detail = self.by_place(detail, gross=True) / count
         self.starved = self.by_place(idle - blocked, gross=True) / count
-        self.host = self.by_place(unit.steady) / unit.counts[1]
+        self.host = self.by_place(unit.steady) / unit.counts.steady
         self.host *= min(1.0, unit.length / (self.host.sum() or 1))
-        self.host_later = self.by_place(unit.later) / unit.counts[2]
+        self.host_later = self.by_place(unit.later) / unit.counts.later
         self.host_later *= min(1.0, SLACK * unit.mean / (self.host_later.sum() or 1))
         self.pauses = self._pauses()
         self.exposed = self._exposed()
@@ -98,7 +98,7 @@ class Idleness:
 
     def _pauses(self) -> Numbers:
         """Return which places launch nothing."""
-        recording, events, count = self.recording, self.recording.events, self.unit.counts[0]
+        recording, events, count = self.recording, self.recording.events, self.unit.counts.detail
         active = self.by_place(_launching(recording) & self.unit.detail, gross=True) / count
         at = recording.place_at(events.asked[self.work])
         launches = np.bincount(at, minlength=len(recording.places)) / count
@@ -131,7 +131,7 @@ class Idleness:
         """
         events, unit = self.recording.events, self.unit
         waits = events.cover(events.of(WAIT)) & unit.detail
-        own = self.by_place(waits, gross=True) / unit.counts[0]
+        own = self.by_place(waits, gross=True) / unit.counts.detail
         waited, seen, usual = (
             self.pooled(each, lambda place: place.blamed)
             for each in (own, self.in_detail, self.host)
@@ -149,7 +149,7 @@ class Idleness:
         phase = np.array([PHASES.index(place.phase) for place in recording.places])
         at = phase[recording.place_at(events.asked[self.work])]
         host = np.bincount(phase, self.host, len(PHASES))
-        device = np.bincount(at, events.length[self.work], len(PHASES)) / unit.counts[0]
+        device = np.bincount(at, events.length[self.work], len(PHASES)) / unit.counts.detail
         unused = np.bincount(phase, self.by_place(unit.detail - self.busy, gross=True), len(PHASES))
         idle = host * unused / np.maximum(np.bincount(phase, self.in_detail, len(PHASES)), 1e-12)
         idle = np.minimum(idle * self.steady / (idle.sum() or 1), host)

@@ -31,6 +31,14 @@ class Steps:
     busy: float = field(repr=False)  # the device's time in a step, or 0 if that is unknown
 
 
+class Counts(NamedTuple):
+    """How many units each of a Unit's covers holds."""
+
+    detail: int
+    steady: int
+    later: int
+
+
 class Unit(NamedTuple):
     """What the figures are for: a steady step or, if none was seen in detail, the whole run."""
 
@@ -39,7 +47,7 @@ class Unit(NamedTuple):
     detail: Cover  # the units whose events count
     steady: Cover  # all steady ones
     later: Cover  # all after the warm-up
-    counts: tuple[int, int, int]  # of these three
+    counts: Counts
     busy: float  # the device's time in one
     length: float  # of a steady one, as it runs unmeasured
     mean: float  # with the pauses of the others
@@ -112,7 +120,7 @@ def _whole_run(recording: Recording, steps: Steps | None) -> Unit:
         0 if recording.waited.total else _measuring(recording, windows.starts, windows.ends).sum()
     )
     length = max(windows.total - float(cost), busy)
-    return Unit(steps, False, windows, windows, windows, (1, 1, 1), busy, length, length)
+    return Unit(steps, False, windows, windows, windows, Counts(1, 1, 1), busy, length, length)
 
 
 def unit_of(recording: Recording) -> Unit:
@@ -163,5 +171,5 @@ def unit_of(recording: Recording) -> Unit:
     )
     if not detail.any():
         return _whole_run(recording, steps)
-    counts = int(detail.sum()), int(steady.sum()), int(later.sum())
+    counts = Counts(int(detail.sum()), int(steady.sum()), int(later.sum()))
     return Unit(steps, True, covers[0], covers[1], covers[2], counts, busy, length, mean)

@@ -93,7 +93,7 @@ def analyse(recording: Recording) -> Trace:
         findings=tuple(_finding(cause, unit) for cause in found),
         steps=unit.steps,
         phases=idle.phases(),
-        layers=tables.layers(recording, unit.detail, unit.counts[0]),
+        layers=tables.layers(recording, unit.detail, unit.counts.detail),
         operations=operations,
         lines=tables.lines(recording),
         stalls=tables.stalls(recording, scope),

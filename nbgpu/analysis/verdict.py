@@ -36,7 +36,7 @@ def _compile_time(idle: Idleness) -> float:
     calls = events.cover(events.matching(events.name, _COMPILE_CALL) & events.of(HOST, RANGE))
     calls |= cover_of(recording, idle.where(lambda place: place.activity == COMPILING))
     if idle.unit.per_step:
-        return (calls & idle.unit.detail).total / idle.unit.counts[0]
+        return (calls & idle.unit.detail).total / idle.unit.counts.detail
     return max(recording.compiling, calls.total)
 
 
@@ -56,12 +56,12 @@ def _unseen_by_waits(idle: Idleness) -> str:
 
 def judge(idle: Idleness, causes: Sequence[Cause]) -> Judgement:
     recording, events, unit = idle.recording, idle.recording.events, idle.unit
-    whole, found = unit.length * unit.counts[1], {each.id: each.seconds for each in causes}
+    whole, found = unit.length * unit.counts.steady, {each.id: each.seconds for each in causes}
     if recording.blind or not idle.work.any():
         return Judgement("blind" if recording.blind else "no-work")
     if whole < SHORTEST_S:
         return Judgement("short")
-    computing = events.cover(idle.work & ~events.of(COPY)).total / unit.counts[0]
+    computing = events.cover(idle.work & ~events.of(COPY)).total / unit.counts.detail
     if (copying := unit.busy - computing) >= COPY_SHARE * unit.length and copying > unit.busy / 2:
         return Judgement(COPY_BOUND, copying)
     if unit.busy >= BUSY_SHARE * unit.length:
@@ -80,7 +80,7 @@ def judge(idle: Idleness, causes: Sequence[Cause]) -> Judgement:
         return Judgement("started")
     if found.get("small-kernels", 0) > gap / 2:
         return Judgement(LAUNCH_BOUND)
-    many = idle.work.sum() / unit.counts[0] * unit.counts[1] >= FEWEST_EVENTS
+    many = idle.work.sum() / unit.counts.detail * unit.counts.steady >= FEWEST_EVENTS
     if whole < (SHORTEST_IDLE_S if many else SHORTEST_SPARSE_S):
         return Judgement("short")
     doubt = _unseen_by_waits(idle) if (recording.waited & unit.detail).total else ""

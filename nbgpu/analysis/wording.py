@@ -95,8 +95,8 @@ def _words(cause: Cause, unit: Unit) -> tuple[str, str]:
     each = " a step" if unit.per_step else ""
     cost = f"{duration(cause.seconds)}{each}"
     times = facts.get("times", 0)
-    if id != "data" and unit.per_step and 0 < times < 0.75 * unit.counts[2]:
-        cost += f" ({times:,} × {duration(cause.seconds * unit.counts[2] / times)})"
+    if id != "data" and unit.per_step and 0 < times < 0.75 * unit.counts.later:
+        cost += f" ({times:,} × {duration(cause.seconds * unit.counts.later / times)})"
     match id:
         case "data":
             return f"It waited {cost} for data{at}.", _loader_advice(cause)

@@ -55,7 +55,7 @@ class Profile:
         self.per_step = self._unit.per_step
 
     def parts(self) -> Iterator[tuple[Part, float]]:
-        trace, recording, count = self._trace, self._recording, self._unit.counts[0]
+        trace, recording, count = self._trace, self._recording, self._unit.counts.detail
         for phase in trace.phases:
             # The host's time would put all of the device's work in the phase that waits for it.
             seconds = phase.host if phase.device is None else phase.device + (phase.idle or 0)
