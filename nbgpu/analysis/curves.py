@@ -17,6 +17,7 @@ from nbgpu.analysis.replay import Replay
 
 LARGEST = 2**40
 _MOST_OF_PEAK = 0.995
+_ROUNDING = 2**17  # a smaller rise is too coarse to show a cube
 
 
 class Run(NamedTuple):
@@ -25,14 +26,15 @@ class Run(NamedTuple):
 
 
 class Curve(NamedTuple):
-    """A parabola, since attention's cost is the square of a sequence's length."""
+    """Attention's cost is the square of a sequence's length, and a grid's the cube of its side."""
 
     fixed: float
-    linear: float
+    linear: float = 0
     square: float = 0
+    cube: float = 0
 
     def at(self, size: int) -> float:
-        return self.fixed + size * (self.linear + size * self.square)
+        return self.fixed + size * (self.linear + size * (self.square + size * self.cube))
 
 
 def named_levels(replay: Replay) -> dict[Hashable, int]:
@@ -48,15 +50,21 @@ def named_levels(replay: Replay) -> dict[Hashable, int]:
 
 
 def _through(sizes: Sequence[int], levels: Sequence[int]) -> Curve:
-    """Return a curve through the outer two of up to three points. It never falls or flattens."""
-    first, last = sizes[0], sizes[-1]
-    slope = max(0, (levels[-1] - levels[0]) / max(1, last - first))
-    square = 0.0
+    """Return a curve through the outer two of up to three points. It never falls or flattens.
+
+    It blends the two powers between whose own curves the middle point lies.
+    """
+    first, last, rise = sizes[0], sizes[-1], levels[-1] - levels[0]
+    if rise <= 0:
+        return Curve(levels[-1])
+    degree = 1.0
     if len(sizes) > 2:
-        earlier = (levels[1] - levels[0]) / (sizes[1] - first)
-        square = min(max(0, (slope - earlier) / (last - sizes[1])), slope / (first + last))
-    linear = slope - square * (first + last)
-    return Curve(levels[-1] - last * (linear + last * square), linear, square)
+        earlier = levels[1] - levels[0]
+        powers = (3, 2, 1) if earlier > _ROUNDING else (2, 1)
+        pure = [(sizes[1] ** p - first**p) / (last**p - first**p) for p in powers]
+        degree = float(np.interp(earlier / rise, pure, powers))
+    terms = [rise * max(0, 1 - abs(degree - p)) / (last**p - first**p) for p in (1, 2, 3)]
+    return Curve(levels[0] - Curve(0, *terms).at(first), *terms)
 
 
 def curves(runs: Mapping[int, Run]) -> tuple[Curve, ...]:
@@ -74,12 +82,12 @@ def curves(runs: Mapping[int, Run]) -> tuple[Curve, ...]:
 
     # Some run lacks the highest allocation, or its detail has ended before that.
     if unexplained(runs[sizes[0]]):
-        every.add(Curve(runs[sizes[0]].peak, 0))
+        every.add(Curve(runs[sizes[0]].peak))
     if unexplained(runs[sizes[-1]]):
         every.add(_through(sizes[-2:], [runs[size].peak for size in sizes[-2:]]))
     grid = {*runs, *(round(2 ** (step / 4)) for step in range(4 * LARGEST.bit_length()))}
     table = np.array(sorted(every))
-    highest = np.argmax(table @ np.vander(np.array([*grid], float), 3, increasing=True).T, axis=0)
+    highest = np.argmax(table @ np.vander(np.array([*grid], float), 4, increasing=True).T, axis=0)
     return tuple(Curve(*row) for row in table[np.unique(highest)].tolist())
 
 

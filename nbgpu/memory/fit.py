@@ -1,6 +1,7 @@
 """The largest size at which some work fits in memory, from a few runs."""
 
 import gc
+import math
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
@@ -26,11 +27,13 @@ MOST_RUNS = 8
 WARM_UP = "warm-up"
 _FIRST = 2  # batch normalisation refuses one sample
 _PAST_ROUNDING = 1024  # a size at which even single bytes fill more than a pool's smallest block
+_TINY = MIB // 16
 _SPARE = 0.02  # of a GPU, for the gaps between a pool's blocks
 _RETREAT = 0.05  # from a size that ran out; it doubles each time
+_FRAGMENTS = 0.4  # the most of the room that they are taken to waste
 _NEAR = 0.01
 _WORST_ERROR = 0.05
-_ROUNDING = 0.001  # of the largest run's peak; a small run may be off by that much more
+_WORKSPACES = 0.01  # of the largest run's peak; a small run may be off by that much more
 _MOST_ON_HOST = 128 * MIB  # that a run adds there, where large ones are slow and can be killed
 
 Limit = Literal["free", "limit", "within", "fragments"]
@@ -93,16 +96,17 @@ class _Device:
         own = {name: level - leaked for name, level in levels.items()}
         self.runs[size] = curves.Run(change.peak - leaked, own)
         self.curves = curves.curves(self.runs)
-        if self.uuid != CPU and self.room < self.peak(size) <= self.room * (1 + _SPARE / 4):
-            self.room = self.peak(size)  # it ran, and is not worth another run a little lower
-            self.here = max(self.here, self.room)
+        near = self.limit == "fragments" or self.peak(size) <= self.room * (1 + _SPARE / 4)
+        if self.uuid != CPU and near:  # it ran, and is not worth another run a little lower
+            self.room = max(self.room, self.peak(size))
+            self.here = max(self.here, self.peak(size))
 
     @property
     def smooth(self) -> bool:
         """Whether the curves go through all the runs."""
-        rounding = _ROUNDING * self.peak(max(self.runs))
+        slack = _WORKSPACES * self.peak(max(self.runs))
         return all(
-            abs(curves.predict(self.curves, size) - run.peak) <= _WORST_ERROR * run.peak + rounding
+            abs(curves.predict(self.curves, size) - run.peak) <= _WORST_ERROR * run.peak + slack
             for size, run in self.runs.items()
         )
 
@@ -119,9 +123,14 @@ class _Device:
         safe = curves.largest_within(self.curves, (self.start + self.here) / 2)
         return min(max(cheap, 4 * min(self.runs)), self.goal, safe)
 
+    def explains(self, failed: int) -> bool:
+        """Whether the curves come near enough to the room at a size that ran out."""
+        return curves.predict(self.curves, failed) >= (1 - _FRAGMENTS) * self.here
+
     def retreat(self, size: int, times: int) -> None:
         """A size that should have fitted ran out."""
-        self.here = min(self.here, int(curves.predict(self.curves, size) * (1 - _RETREAT * times)))
+        lower = int(curves.predict(self.curves, size) * (1 - _RETREAT * times))
+        self.here = min(self.here, max(lower, *map(self.peak, self.runs)))
         if self.limit != "within":
             self.room, self.limit = self.here, "fragments"
 
@@ -194,7 +203,7 @@ class Search:
             return
         pooled = [each for each in change.devices if each.libraries]
         if not pooled:
-            raise UsageError("No array of PyTorch, CuPy, JAX or nbgpu.kernels was seen.")
+            raise UsageError("No array was seen of PyTorch, CuPy, nbgpu.kernels, or JAX on a GPU.")
         self._changes[size] = change
         for each in pooled:
             if each.uuid not in self._devices:
@@ -216,8 +225,10 @@ class Search:
         top, failed = max(sizes), self._too_large
         if last.error:
             return top
-        if len(sizes) == 1:
-            return min(2 * top, (top + min(failed, default=LARGEST)) // 2)
+        if failed and (len(sizes) == 1 or not device.explains(min(failed))):
+            return min(math.isqrt(top * min(failed)) + 1, min(failed) - 1)
+        if len(sizes) == 1:  # twice a tiny size would show only rounding
+            return top * (2 if device.peak(top) - device.start > _TINY else 32)
         if last.peak is None:
             device.retreat(last.size, 2 ** (len(failed) - 1))
         if device.goal == LARGEST:  # a loop of 1,024 steps would take too long
@@ -243,7 +254,8 @@ class Search:
         goal = device.goal
         if device.limit != "within":
             goal = min([goal, *(size - 1 for size in self._too_large)])
-        predictable = device.smooth and (len(device.runs) > 1 or goal < LARGEST)
+        predictable = device.smooth and all(map(device.explains, self._too_large))
+        predictable &= len(device.runs) > 1 or goal < LARGEST
         best = max((size for size in device.runs if device.peak(size) <= device.room), default=0)
         confirmed = device.uuid != CPU and best >= max(1, goal * (1 - _RETREAT))
         largest = best if confirmed else goal if predictable and goal < LARGEST else None

@@ -56,8 +56,8 @@ def _answer(fit: Fit) -> Blocks:
         yield Paragraph(
             Strong(f"`{fit.name} = {fit.largest}` is the largest that fits."), f"{how}. {need}"
         )
-    if fit.largest and (larger := [run.size for run in fit.runs if not (run.peak or run.error)]):
-        yield Paragraph(f"Memory ran out at {min(larger):,}.")
+    if larger := [run.size for run in fit.runs if not (run.peak or run.error)]:
+        yield Paragraph(f"Memory ran out at {min(larger):,}, on {title(fit.device)}.")
     for run in fit.runs[-1:]:
         yield Paragraph(f"The run at {run.size:,} failed: {run.error}" if run.error else "")
 
@@ -94,6 +94,8 @@ def _(fit: Fit) -> Blocks:
     yield from _answer(fit)
     if fit.largest and fit.predictable:
         yield from _costs(fit, fit.largest)
+    elif fit.largest:
+        yield Paragraph("No smooth curve goes through the runs, so other values are uncertain.")
     # A run that the fixed part dominates does not show what limits the largest.
     telling = fit.explained == fit.largest or (fit.change.peak or 0) > 4 * predict(fit.curves, 0)
     if fit.largest and telling:

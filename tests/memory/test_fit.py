@@ -151,12 +151,25 @@ def test_cupy_within_a_card_beside_other_users_and_under_a_limit(cupy, kernel):
         ("--within 1GB", "take(2000 + n)", "No value of `n` fits", 0),
         ("", "take(50_000 * n)", "`n = 1` is the largest", 1),
         ("", "assert n > 9\ntake(1000 * n)", "`n = 79` is the largest", 79),
+        ("", "cupy.empty((n, n, n))", "A run confirmed it", 2180),
+        ("--within 160GB", "cupy.empty(2 ** min(n, 40))", "Memory ran out at", None),
     ],
-    ids=["constant", "levels off", "erratic", "nothing fits", "only one", "a least size"],
+    ids=["constant", "levels off", "erratic", "none", "one", "least size", "cube", "exponential"],
 )
 def test_it_says_what_there_is_no_curve_for(cupy, line, cell, words, largest):
     assert words in cupy.run(f"%%gpumem --fit n {line} -v f\n{cell}").text
     assert cupy.value("f.largest, len(f.runs) <= 8") == (largest, True)
+
+
+@pytest.mark.cupy
+def test_after_running_out_it_keeps_the_largest_value_that_ran(cupy):
+    cupy.run("""
+        def scattered(n):  # it needs a little more than small runs show, and fails near the top
+            take(10**6 if n > 78_000 else n + 100 * (n > 70_000) + 500 * (n > 74_000))
+    """)
+    cupy.run("f = nbgpu.fit(scattered)")
+    assert cupy.value("f.confirmed, f.limit") == (True, "fragments")
+    assert cupy.value("f.largest == max(run.size for run in f.runs if run.peak)")
 
 
 @pytest.mark.cupy
