@@ -27,6 +27,7 @@ class Floor(NamedTuple):
     step: int  # how many had ended
     size: int
     blocks: int  # where the pools count them
+    padding: int = 0  # the part of the size that rounds allocations up
 
 
 class Cause(NamedTuple):
@@ -108,7 +109,7 @@ def cause(replay: Replay, steps: Sequence[int]) -> Cause | None:
         for block, size in gains.items():
             by_line[block.line].append((block, size))
     totals = {line: sum(size for _, size in gains) for line, gains in by_line.items()}
-    totals = {line: size for line, size in totals.items() if size > 0 and seen[line] == len(steps)}
+    totals = {line: size for line, size in totals.items() if seen[line] == len(steps)}
     if not totals:
         return None
     found = by_line[max(totals, key=totals.__getitem__)]
@@ -116,7 +117,7 @@ def cause(replay: Replay, steps: Sequence[int]) -> Cause | None:
     largest = sorted(found, key=lambda gain: -gain[1])[: len(steps)]
     block, size = largest[(len(steps) - 1) // 2]
     addresses = [each.address for each, _ in found if not (each.freed and each.freed.detail)]
-    growth = max(0, median_low(sums)) or sum(totals.values()) // len(steps)
+    growth = max(0, median_low(sums)) or max(0, sum(totals.values()) // len(steps))
     return Cause(growth, block, size < block.size, addresses)
 
 
@@ -125,8 +126,15 @@ def growth(found: Cause | None, floors: Sequence[Floor], *, listed: bool) -> tup
 
     Unless allocations are `listed`, no cause can be found, and the floor must never fall.
     """
+    if found and found.concatenates and len(floors) > WARM_UP + 1:
+        # Rounding a block up can hide many tokens, and each prompt starts anew.
+        rises = sorted(
+            (b.size - b.padding - a.size + a.padding) // (b.step - a.step)
+            for a, b in pairwise(floors[WARM_UP:])
+        )
+        return median_low(rises) if rises[len(rises) // 4] > 0 else 0, True
     rise = slope([(floor.step, floor.size) for floor in floors])
-    if rise is None or (not rise and found and found.concatenates):  # each prompt starts anew
+    if rise is None:
         return found.growth if found else 0, False
     more_blocks = slope([(floor.step, floor.blocks) for floor in floors])
     never_falls = all(a.size <= b.size for a, b in pairwise(floors[WARM_UP:]))

@@ -199,7 +199,9 @@ class Replay:
             for address in census.held.keys() - alive.keys():
                 self._add(key, address, census.held[address].size, made).old = True
         for address in census.held.keys() & alive.keys():
-            alive[address].description = census.held[address].description
+            known = alive[address].description
+            if not (known and known.role):  # after the detail, the address may be another array's
+                alive[address].description = census.held[address].description
 
     def peak_index(self, *, in_detail: bool) -> int:
         """Return the first of the highest levels. One that has a line is preferred."""

@@ -146,7 +146,7 @@ def _search(
     forecast = Forecast(tally.blocks, names, dropped)
     for pool in pools:
         forecast.add(pool, max(budget, BUDGET_S) * _BLOCKS_PER_S)
-    if forecast.elsewhere >= _WORKSPACES or any(each.kind is Kind.STRAY for each in holders):
+    if forecast.elsewhere >= _WORKSPACES:
         unfinished += [MODULES] * (not modules_complete) + [HEAP] * (not small_heap)
     return MemoryHolders(
         largest_first(holders),

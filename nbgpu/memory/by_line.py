@@ -201,7 +201,11 @@ class ByLine:
     def _with_growth(self, change: MemoryChange, devices: Sequence[DeviceMemory]) -> MemoryChange:
         assert self._detail and change.steps
         detail, replay, library = self._detail, self._replay, self._keys[0][0]
-        steps = [step for step in _detailed_steps(self._run.recording) if step >= leaks.WARM_UP]
+        detailed = _detailed_steps(self._run.recording)
+        steps = [step for step in detailed if step >= leaks.WARM_UP]
+        # In a window's first step, it is unknown which line made what the step frees.
+        later = [step for step in steps if step - 1 in detailed]
+        steps = later if len(later) > 1 else steps
         found, floors = leaks.cause(replay, steps[-_MOST_STEPS:]), detail.floors(self._keys)
         growth, whole_run = leaks.growth(found, floors, listed=library in detail.listed)
         is_noise = library == PROCESS and growth * change.steps < _NOTICEABLE

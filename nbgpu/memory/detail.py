@@ -27,6 +27,7 @@ from nbgpu.record.stacks import NOWHERE, UNKNOWN, Place
 _PROFILED = frameworks.adapter("torch").name  # whose allocations a recording has
 _RESIDENT_NOISE = 256 << 10
 _NEXT_READING = 1.02  # times the step of the last, so that a long run is read seldom
+_SLOW_STEP_S = 0.01  # after such a step, a look for a new record costs too little to matter
 
 
 class _Note(NamedTuple):
@@ -92,13 +93,19 @@ class Detail(Subscriber):
         host = [resident()] if self._on_host else []
         return host + [pool for adapter in adapters for pool in adapter.pools()]
 
-    def _note_readings(self, pools: Iterable[PoolStats], *, listed: bool = False) -> None:
+    def _record(self, pool: PoolStats) -> int:
+        """Return the pool's own high-water mark if it has moved since the last note, or else 0."""
+        before = self._pools.get(pool.key)
+        return 0 if before and before.peak == pool.peak else pool.peak or 0
+
+    def _note_readings(
+        self, pools: Iterable[PoolStats], time: float | None = None, *, listed: bool = False
+    ) -> None:
         """Pools that fell come first, as that may be what made room for the others."""
         readings = []
         for pool in pools:
             before = self._pools.get(pool.key) or PoolStats(*pool.key, 0, None)
-            record = (pool.peak or 0) if pool.peak != before.peak else 0
-            high = max(pool.in_use, self._sampled.pop(pool.key, 0), record)
+            high = max(pool.in_use, self._sampled.pop(pool.key, 0), self._record(pool))
             self.start.setdefault(pool.key, 0)
             moved = max(high, before.in_use) - min(pool.in_use, before.in_use)
             if listed or moved > (_RESIDENT_NOISE if pool.framework == PROCESS else 0):
@@ -106,7 +113,7 @@ class Detail(Subscriber):
                 reading = Reading(pool.key, pool.in_use, 0 if listed else high)
                 readings.append((pool.in_use - before.in_use, reading))
         for _, reading in sorted(readings):
-            self._note(reading)
+            self._note(reading, time)
 
     def _unlisted(self) -> list[Pooled]:
         return [
@@ -199,17 +206,22 @@ class Detail(Subscriber):
                 self._census(adapter, self._run.seen)  # which may not outlive the window
         if not self._in_window:
             self._outside()
+        ended = steps.ends[-1]  # a record that is read now was set in the step before this
         if not self._floors or len(steps.ends) >= self._floors[-1][0] * _NEXT_READING:
             self._floors.append((len(steps.ends), pools := self._read(self._watches())))
-            self._note_readings(() if self._in_window else pools)
+        elif len(steps.ends) > 1 and ended - steps.ends[-2] > _SLOW_STEP_S:
+            pools = [pool for pool in self._read(self._watches()) if self._record(pool)]
+        else:
+            return
+        self._note_readings(() if self._in_window else pools, ended)
 
     def finish(self) -> None:
         """Call this once the user's code and its queued work have ended."""
         if not (self._in_window or self._ended):
             self.moved()
             for adapter in self._watches():
-                if adapter.name == _PROFILED and (adapter.name, CPU) in self.start:
-                    self._census(adapter, opens=True)
+                if adapter.name == _PROFILED:
+                    self._census(adapter, opens=(adapter.name, CPU) in self.start)
         self._old.clear()
 
     def floors(self, keys: Collection[Key]) -> list[Floor]:
@@ -218,7 +230,8 @@ class Detail(Subscriber):
         for step, pools in self._floors:
             if len(chosen := [pool for pool in pools if pool.key in keys]) == len(keys):
                 blocks = sum(pool.blocks or 0 for pool in chosen)
-                found.append(Floor(step, sum(pool.in_use for pool in chosen), blocks))
+                padding = sum(pool.padding for pool in chosen)
+                found.append(Floor(step, sum(pool.in_use for pool in chosen), blocks, padding))
         return found
 
     def _watched_peaks(self) -> Iterator[_Note]:

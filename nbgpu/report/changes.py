@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nbgpu.analysis.leaks import Leak
+from nbgpu.analysis.parts import ACTIVATIONS
 from nbgpu.analysis.replay import LineMemory
 from nbgpu.frameworks.base import CPU
 from nbgpu.frameworks.landmarks import OTHER
@@ -144,8 +145,8 @@ def _leak(change: MemoryChange, leak: Leak) -> tuple[str, str]:
         more.append(f"Memory runs out in about {plural(leak.steps_left, 'step')}.")
     if change.trains and not leak.concatenates:
         more.append("Keep `.item()` or `.detach().cpu()`, or only the latest.")
-    elif leak.layer and not leak.concatenates:
-        more.append("If it is kept with its graph, run it under `torch.no_grad()`.")
+    elif leak.role == ACTIVATIONS and not leak.concatenates:
+        more.append("It is kept with its graph: run it under `torch.no_grad()`.")
     return text, " ".join(more)
 
 

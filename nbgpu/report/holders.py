@@ -136,7 +136,8 @@ def _promise(found: MemoryHolders) -> Iterator[str]:
         amount = f"{'about' if found.certain else 'at most'} {format_size(found.freeable)}"
         source = "" if found.leftovers else ", all of it from the pools' caches"
         yield f"`%gpumem free` would return {amount}{source}."
-    if (reusable := min(found.stuck, found.leftovers - found.freeable)) >= MIB:
+    reusable = min(found.stuck, found.leftovers - found.freeable)
+    if reusable >= max(MIB, found.freeable // 100):
         yield f"`%gpumem free` would leave {format_size(reusable)} in a pool, for new arrays."
     for pin in found.pins[:2]:
         # Every pool has some slack, so only a large part of the whole is worth a line.

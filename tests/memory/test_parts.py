@@ -87,6 +87,42 @@ def test_a_leak_has_its_size_layer_holder_and_end(notebook):
             assert notebook.value("m.leak.steps_left") == pytest.approx(79 * GIB / MIB, rel=0.02)
 
 
+def test_a_leak_is_traced_in_batches_of_varying_size(notebook):
+    notebook.run("""
+        class Keeper(nn.Linear):
+            def forward(self, x):
+                y = super().forward(x)
+                self.kept.append(y.detach())
+                return y * 2
+        keeper = Keeper(256, 256).to(where)
+        keeper.kept = []
+    """)
+    notebook.run("""
+        %%gpumem --lines --steps 20:25 -v m
+        for n in range(40):
+            x = torch.zeros(100 + n * 37 % 101, 256, device=where)
+            keeper(x).sum().backward()
+    """)
+    assert notebook.value("m.leak.line.function, m.leak.holder") == ("forward", "keeper.kept")
+    notebook.run("del keeper, x")
+
+
+def test_graphs_that_no_backward_pass_frees_are_activations(notebook):
+    notebook.run("losses, x = [], torch.zeros(8, 3, 34, 34, device=where)")
+    reply = notebook.run("%%gpumem --lines -v m\nfor _ in range(60): losses.append(net(x).sum())")
+    assert notebook.value("m.leak.holder, len(m.detailed) < 60") == ("losses", True)
+    assert notebook.value("m.roles['activations'] > 0.95 * m.delta") and "no_grad" in reply.text
+    notebook.run("del losses, x")
+
+
+@pytest.mark.torch
+def test_running_out_in_the_first_forward_pass_blames_the_activations(gpu):
+    gpu.run("deep = nn.Sequential(*(nn.GELU() for _ in range(12)))")
+    gpu.fail("%%gpumem --lines -v m\ndeep(torch.empty(2**31, device=where, requires_grad=True))")
+    assert gpu.value("m.roles['activations']") >= 56 * GIB
+    gpu.run("%gpumem free")
+
+
 def test_warm_up_and_batches_of_varying_size_are_no_leak(notebook):
     for sizes in ("range(2, 9)", "[2 + n * 7 % 11 for n in range(40)]"):
         notebook.run("optimizer.state.clear()")
@@ -143,9 +179,12 @@ def test_a_compiled_model_compiles_nothing_more(cpu):
 
 @pytest.mark.torch
 def test_a_peak_in_a_late_step_is_found_and_can_be_taken_apart(gpu):
-    gpu.run("sizes = [4] * 80; sizes[69] = 256; step(512)")
-    reply = gpu.run("%%gpumem --lines -v m\nfor size in sizes: step(size)")
-    assert gpu.value("m.step, m.exact") == (70, True) and "`--steps 70`" in reply.text
+    gpu.run("import time\nsizes = [4] * 80; sizes[69] = 256")
+    cell = "%%gpumem --lines -v m\nfor size in sizes: time.sleep(0.02 * (size > 4)); step(size)"
+    for earlier in ("torch.cuda.reset_peak_memory_stats()", "step(512)"):  # a record, and none
+        gpu.run(earlier)
+        reply = gpu.run(cell)
+        assert gpu.value("m.step, m.exact") == (70, True) and "`--steps 70`" in reply.text
     gpu.run("%%gpumem --lines --steps 70 -v again\nfor size in sizes: step(size)")
     assert gpu.value("again.step, again.phase, again.peak == m.peak") == (70, "backward", True)
     assert gpu.value("again.roles['activations'] > m.peak / 2 > m.roles['activations']")
@@ -187,6 +226,13 @@ def test_a_language_models_roles_are_those_of_pytorchs_own_tracker(gpu):
     # Two layers each keep a key and a value of 128 floats for each token.
     assert gpu.value("m.growth, m.steps") == (pytest.approx(2 * 2 * 128 * 4, rel=0.02), 40)
     assert "as a cache does" in reply.text and "reads any prompt" in reply.text
+    # Above 1 MiB, a block's rounding is more than many tokens add.
+    gpu.run("""
+        %%gpumem --lines -v m
+        prompts = torch.ones(16, 200, dtype=torch.long, device=where)
+        gpt.generate(prompts, max_new_tokens=20, do_sample=False, **models.ending(220));
+    """)
+    assert gpu.value("m.growth") == pytest.approx(16 * 2 * 2 * 128 * 4, rel=0.02)
     gpu.run("del gpt, adam, theirs")
 
 

@@ -92,7 +92,10 @@ class TorchPools(Pooled, TorchArrays):
 
         saved = tensors(chain(*self.saved_in(map(self.graph, tensors(values)))))
         graphs = {at: each._replace(role=ACTIVATIONS) for at, each in self.describe(saved).items()}
-        described = graphs | self.describe(values)
+        # An input that a graph has saved stays what it is, such as weights or data.
+        computed = {id(each): each for each in tensors(values) if self.graph(each) is not None}
+        given = [each for each in values if id(each) not in computed]
+        described = self.describe(list(computed.values())) | graphs | self.describe(given)
         held = {}
         for tensor in tensors(
             [*values, *saved, *(each for v in values for _, each in self.roles(v))]
