@@ -117,7 +117,7 @@ class Replay:
         self.counted: set[Key] = set()  # those of which a census has listed all the arrays
         self.deltas: Counter[Line] = Counter()
         self.peaks: Counter[Line] = Counter()
-        self._peak = self.levels[0]
+        self._start, self._peak = start, self.levels[0]
         self._alive: defaultdict[Key, dict[int, Block]] = defaultdict(dict)
         self._nameless = count(-1, -1)
         for context, fact in facts:
@@ -188,11 +188,12 @@ class Replay:
         """Arrays that are new to it were made by the one line that allocated unseen, if one did."""
         key, alive = census.key, self._alive[census.key]
         if census.level is not None:
-            self.counted.add(key)
             sizes = {address: each.size for address, each in census.held.items()}
             unseen = [each for each in alive.values() if not each.holds(sizes.get(each.address, 0))]
             makers = {block.line: block.made for block in unseen if block.address < 0}
-            made = makers.popitem()[1] if len(makers) == 1 else None
+            are_new = key in self.counted or not self._start[key]  # or they may predate the run
+            made = makers.popitem()[1] if are_new and len(makers) == 1 else None
+            self.counted.add(key)
             for block in unseen:
                 self._remove(context, key, block.address)
             self._move(context, key, census.level)

@@ -65,7 +65,10 @@ class MemoryChange(Measurement):
     @property
     def kept(self) -> int:
         """About how much all the steps kept."""
-        return (self.growth or 0) * (self.steps or 0)
+        kept, sizes = (self.growth or 0) * (self.steps or 0), [size for _, size in self.floors]
+        if self.leak and self.leak.concatenates and sizes:  # each prompt starts anew
+            return min(kept, max(sizes) - min(sizes))
+        return kept
 
     @property
     def outside(self) -> int:

@@ -33,7 +33,12 @@ _LIMITS = {
 def _answer(fit: Fit) -> Blocks:
     name, top = f"`{fit.name}`", max(run.size for run in fit.runs if run.peak)
     room = f"the {format_size(fit.room)} {_LIMITS[fit.limit].format(title(fit.device))}"
-    if fit.largest is None and fit.predictable:
+    if fit.largest is None and not fit.change.exact:
+        yield Paragraph(
+            Strong(f"The peak cannot be predicted from {name}:"),
+            f"not every allocation was seen. It fitted at {top:,}.",
+        )
+    elif fit.largest is None and fit.predictable:
         yield Paragraph(
             Strong(f"The peak does not depend on {name}:"),
             f"it is {format_size(fit.predict(top))} up to {top:,}.",
@@ -107,4 +112,6 @@ def _(fit: Fit) -> Blocks:
         [fit.name, "Peak", "Curve"], [_row(fit, run) for run in fit.runs], right=(0, 1, 2)
     )
     yield Fold(plural(len(fit.runs), "run"), [table]) if fit.predictable else table
+    if not fit.change.exact:
+        yield Paragraph(Muted("These peaks are lower bounds."))
     yield from (Paragraph(Muted(note)) for note in fit.change.notes)

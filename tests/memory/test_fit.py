@@ -162,6 +162,18 @@ def test_it_says_what_there_is_no_curve_for(cupy, line, cell, words, largest):
 
 
 @pytest.mark.cupy
+def test_a_peak_that_was_not_seen_is_not_called_constant(cupy):
+    cupy.run("from concurrent.futures import ThreadPoolExecutor")
+    reply = cupy.run("""
+        %%gpumem --fit n
+        a = take(5)
+        with ThreadPoolExecutor() as threads:
+            threads.submit(lambda: take(n).size)
+    """)
+    assert "does not depend" not in reply.text and "lower bounds" in reply.text
+
+
+@pytest.mark.cupy
 def test_after_running_out_it_keeps_the_largest_value_that_ran(cupy):
     cupy.run("""
         def scattered(n):  # it needs a little more than small runs show, and fails near the top

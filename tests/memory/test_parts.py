@@ -187,6 +187,7 @@ def test_a_peak_in_a_late_step_is_found_and_can_be_taken_apart(gpu):
         assert gpu.value("m.step, m.exact") == (70, True) and "`--steps 70`" in reply.text
     gpu.run("%%gpumem --lines --steps 70 -v again\nfor size in sizes: step(size)")
     assert gpu.value("again.step, again.phase, again.peak == m.peak") == (70, "backward", True)
+    assert gpu.value("{each.number for each in again.at_peak if each.role == 'weights'}") == {None}
     assert gpu.value("again.roles['activations'] > m.peak / 2 > m.roles['activations']")
 
 
