@@ -70,10 +70,12 @@ def _through(sizes: Sequence[int], levels: Sequence[int]) -> Curve:
 def curves(runs: Mapping[int, Run]) -> tuple[Curve, ...]:
     """Return the curves that are the highest at some size.
 
-    They go through the smallest run and the two largest: blocks are rounded up, and only runs
-    that lie far apart tell growth from rounding.
+    They go through the outer runs and the one nearest the middle: blocks are rounded up, and only
+    runs that lie far apart tell growth from rounding.
     """
-    sizes = sorted({min(runs), *sorted(runs)[-2:]})
+    first, last = min(runs), max(runs)
+    middle = min(runs, key=lambda size: (size - first) * (size - last))
+    sizes = sorted({first, middle, last})
     shared = set.intersection(*(set(runs[size].levels) for size in sizes))
     every = {_through(sizes, [runs[size].levels[name] for size in sizes]) for name in shared}
 

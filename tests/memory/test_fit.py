@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from nbgpu.analysis import curves
 from nbgpu.units import GIB, MIB
 
 MODELS = """
@@ -204,3 +205,9 @@ def test_variables_come_back_after_an_error_and_after_ctrl_c(cupy):
     assert cupy.finish(request).error_name == "KeyboardInterrupt"
     assert cupy.value("n, a, held()") == (16, "mine", 0)
     assert cupy.value("len(cupy.cuda.memory_hook.get_memory_hooks())") == 0
+
+
+def test_a_workspace_between_two_close_runs_does_not_bend_the_curve():
+    peaks = {2: 2, 20: 20, 240: 240, 250: 252}
+    found = curves.curves({n: curves.Run(gib * GIB, {"a": gib * GIB}) for n, gib in peaks.items()})
+    assert curves.predict(found, 100) == pytest.approx(100 * GIB, rel=0.02)

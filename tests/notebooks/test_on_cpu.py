@@ -203,7 +203,7 @@ def test_the_peak_is_in_backward_and_is_mostly_activations(lesson):
 
 def test_mixed_precision_fits_more_but_not_twice_as_much(lesson):
     _, *fits = lesson("training-step").texts("largest batch")
-    full, mixed = (int(re.search(r"batch_size = (\d+)", text)[1]) for text in fits)
+    full, mixed = (int(re.search(r"`batch_size = (\d+)`", text)[1]) for text in fits)
     assert 1.25 < mixed / full < 2
 
 
