@@ -2,8 +2,6 @@
 
 import pytest
 
-from nbgpu import frameworks
-
 LISTEN = """
 import io, logging, nbgpu
 heard = io.StringIO()
@@ -46,8 +44,12 @@ def test_a_cupy_that_is_too_new_for_the_driver_leaves_the_gpu_timed(kernel, mach
     [pytest.param(name, marks=pytest.mark.needs(name)) for name in ("jax", "numba", "torch")],
 )
 def test_the_private_names_exist_in_the_tested_releases(script, module):
-    assert frameworks.adapter(module).private_names()
-    code = f"from nbgpu import frameworks; print(frameworks.missing_private_names({module!r}))"
+    code = f"""
+        import {module}
+        from nbgpu import frameworks
+        assert frameworks.adapter({module!r}).private_names()
+        print(frameworks.missing_private_names({module!r}))
+    """
     assert script(code) == "[]\n"
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbgpu.frameworks.capture import HOST
+from nbgpu.frameworks.capture import HOST, WAIT
 from nbgpu.frameworks.landmarks import DATA, FORWARD, WORKERS
 from nbgpu.record.recording import Cover, Numbers, Recording, Times
 
@@ -95,13 +95,21 @@ def _setup(recording: Recording) -> float:
     return 0.0
 
 
-def _finished(recording: Recording) -> Times:
-    """Return when each step had ended, also on the device as far as that was recorded."""
+def _finished(recording: Recording, detailed: range) -> Times:
+    """Return when each step had ended, also on the device.
+
+    A host that never waits runs ahead of it. So the other steps get the work of the detailed ones.
+    """
     events, ends = recording.events, recording.step_ends.copy()
     step = np.searchsorted(ends, events.asked)
     work = events.on_device & (step < len(ends))
     np.maximum.at(ends, step[work], events.end[work])
-    return np.maximum.accumulate(ends)
+    each, known = 0.0, detailed[detailed.start == 0 :]  # the first has the set-up's work too
+    if known and len(np.intersect1d(step[events.of(WAIT)], known)) < len(known):
+        each = events.cover(work & np.isin(step, known)).total / len(known)
+        each = min(each, (recording.span - ends[0]) / (len(ends) - 1))
+    queued = each * np.cumsum(~np.isin(np.arange(len(ends)), detailed))
+    return np.asarray(np.maximum.accumulate(ends - queued) + queued)
 
 
 def _last_run(chosen: Numbers) -> range:
@@ -128,11 +136,11 @@ def unit_of(recording: Recording) -> Unit:
     if count < 1 + (recording.step_kind == FORWARD):
         return _whole_run(recording, None)
     starts = np.append(setup := _setup(recording), ends[:-1])
-    times = np.diff(_finished(recording), prepend=setup)
-    times = np.maximum(times - (measuring := _measuring(recording, starts, ends)), 0)
     in_detail = recording.windows.within(starts, ends)
     traced, later = in_detail > 0, np.arange(count) >= min(1, count - 1)
     detailed = _last_run(in_detail > 0.99 * (ends - starts))
+    times = np.diff(_finished(recording, detailed), prepend=setup)
+    times = np.maximum(times - (measuring := _measuring(recording, starts, ends)), 0)
 
     plain = later & ~traced
     typical = np.median(times[plain if plain.sum() >= 3 else later])
@@ -145,6 +153,10 @@ def unit_of(recording: Recording) -> Unit:
     later[1:2] &= steady[1:2]  # the second step may still be warming up
 
     detail = np.isin(np.arange(count), detailed) & steady
+    if not detail.any() and (known := detailed[detailed.start == 0 :]):
+        # Following can make a small step many times longer, and leaves its device work as it is.
+        best = min(known, key=times.__getitem__)
+        detail[best] = _busy(recording, Cover([starts[best]], [ends[best]])) <= typical
     if detail.sum() > 1 and detail[detailed.start]:
         detail[detailed.start] = False  # it began with an idle device, and a new profiler
     covers = [Cover(starts[each], ends[each]) for each in (detail, steady, later)]

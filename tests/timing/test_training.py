@@ -50,6 +50,16 @@ def test_the_verdict_does_not_depend_on_the_number_of_steps(shell):
         assert shell.value("t.trace.steps.median") == pytest.approx(0.08, rel=0.25)
 
 
+def test_a_host_that_runs_ahead_does_not_make_steps_short(shell):
+    shell.run("import nbgpu")
+    loop = "for i in range(30):\n    standin.enqueue(50)\n    nbgpu.step()\n"
+    for reads in ("", "    if i % 10 == 9: torch.cuda.synchronize()"):
+        shell.run(f"%%gputime --trace --steps 3:6 -v t\n{loop}{reads}")
+        assert shell.value("t.trace.verdict, t.trace.findings") == ("device-bound", ())
+        figures = shell.value("t.trace.steps.median, t.trace.steps.mean")
+        assert figures == pytest.approx((0.05, 0.05), rel=0.25)
+
+
 def test_a_long_run_has_detail_for_a_few_steady_steps(shell):
     shell.run("trainer = models.trainer(steps=30); trainer.args._n_gpu = 1  # no DataParallel")
     text, _ = trace(shell, "trainer.train();")
@@ -65,7 +75,7 @@ def test_a_long_run_has_detail_for_a_few_steady_steps(shell):
 PHASES = """
 class Work(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: standin.enqueue(20) or x * 1)
-    backward = staticmethod(lambda ctx, x: standin.enqueue(40) or x)
+    backward = staticmethod(lambda ctx, x: (x * 1, standin.enqueue(40))[0])
 class Slow(torch.optim.SGD):
     def step(self):
         standin.enqueue(10)
