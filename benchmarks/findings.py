@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -24,11 +23,11 @@ import exam
 import standin
 
 STEPS = 24  # TraceML wants 20 to be sure
-PACED_STEPS, PACED_MS = 400, 20
+PACED_STEPS, PACED_MS = 300, 20
 
 
 def paced():
-    """Return a training whose steps take the host some 20 ms, and the list of their ends."""
+    """Return a training whose steps take the host some 20 ms, and a list of their figures."""
     import exam.runs
 
     train, ends = exam.runs.trainer("none", PACED_STEPS), []
@@ -36,9 +35,10 @@ def paced():
 
     def after_step():
         # Work and not sleep, which would hide what a tool's threads take.
+        began = time.thread_time()
         for _ in range(turns):
             sum(range(1000))
-        ends.append(time.perf_counter())
+        ends.append((time.perf_counter(), time.thread_time() - began))
 
     turns = int(os.environ["TURNS"])
     train.__self__.model.after_step = after_step
@@ -65,8 +65,9 @@ def child(tool, plants):
             found = {each.id: each.text for each in timing.trace.findings}
         else:
             train()
-        steps = [after - before for before, after in pairwise(ends[99:])]
-        Path(f"{plant}.json").write_text(json.dumps([found, steps and median(steps)]))
+        # A shared core's speed drifts, so a step is counted in units of its own fixed work.
+        step = ends and (ends[-1][0] - ends[99][0]) / sum(work for _, work in ends[100:])
+        Path(f"{plant}.json").write_text(json.dumps([found, step]))
 
 
 def run(tool, plants, env):
@@ -105,10 +106,10 @@ def cost(rounds, env):
     env = env | {"TURNS": str(round(PACED_MS * 5 / (time.process_time() - began)))}
     tools = "plain", "nbgpu", "TraceML"
     runs = [[run(tool, ["paced"], env)[0][1] for tool in tools] for _ in range(rounds)]
-    print("\nThe median step after the 100th, and its ratio to the plain one in each round")
+    print("\nA step after the 100th, over a plain one: the median, and each round")
     for column, tool in enumerate(tools):
-        ratios = " ".join(f"{each[column] / each[0]:.3f}" for each in runs)
-        print(f"{tool:8} {median(each[column] for each in runs) * 1000:.2f} ms  {ratios}")
+        ratios = [each[column] / each[0] for each in runs]
+        print(f"{tool:8} {median(ratios):.3f} ", *(f"{each:.3f}" for each in ratios))
 
 
 def main():

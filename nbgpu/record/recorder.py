@@ -318,7 +318,7 @@ class Recorder:
     def _needs_detail(self, number: int) -> bool:
         if self._wanted:
             return number + 1 == self._wanted[0]
-        steady = [each for each in self._detailed if each > 2]
+        steady = [each for each in self._detailed[-_SECOND_LOOK:] if each > 2]
         if number == _SECOND_LOOK and steady:
             ends = self.steps.ends
             early = min(ends[each - 1] - ends[each - 2] for each in steady)

@@ -14,7 +14,7 @@ from nbgpu.record.follower import Follower
 from nbgpu.record.stacks import Place, Places, Reader
 
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.002, 0.02
-_PAUSE_PER_COST = 150
+_GROWTH = 1.03  # of the pause after a window, so that a short run too gets enough samples
 _SAMPLES_BEFORE_SLOWING = 20_000
 # Or Python would hand over the GIL only at the next operator, which would get all the samples.
 _SWITCH_INTERVAL_S = 0.001
@@ -28,6 +28,7 @@ class Sampler:
         self._thread, self._random, self._events = get_ident(), random.Random(0), 0.0
         self.times, self.at = array("d"), array("i")
         self.base: FrameType | None = None
+        self._usual = SHORTEST_PAUSE_S
 
     def start(self, stack: ExitStack, also: Callable[[], None]) -> None:
         """`also` runs after each sample."""
@@ -40,11 +41,12 @@ class Sampler:
         sys.setswitchinterval(min(_SWITCH_INTERVAL_S, sys.getswitchinterval()))
         quiet.repeat(stack, "nbgpu-stacks", job, self._pause, takes_turns=False)
 
-    def _pause(self, cost: float) -> float:
-        pause = 0 if self._follower.window else min(cost * _PAUSE_PER_COST, LONGEST_PAUSE_S)
+    def _pause(self, _cost: float) -> float:
+        grown = min(self._usual * _GROWTH, LONGEST_PAUSE_S)
+        self._usual = SHORTEST_PAUSE_S if self._follower.window else grown
         slowing = max(1, len(self.times) / _SAMPLES_BEFORE_SLOWING)
         # At random, or it could fall into step with the loop.
-        return max(pause, SHORTEST_PAUSE_S) * slowing * self._random.uniform(0.5, 1.5)
+        return self._usual * slowing * self._random.uniform(0.5, 1.5)
 
     def _frame(self) -> FrameType:
         return sys._current_frames()[self._thread]
