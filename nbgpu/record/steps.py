@@ -11,7 +11,8 @@ from nbgpu.record.clock import THREAD
 
 MANUAL = "manual"
 _RANKS = {"": 0, FORWARD: 1, OPTIMIZER: 2, MANUAL: 3}
-_BETWEEN_LOOKS_S = 0.004  # at the run delay, each of which takes about 30 µs
+_BETWEEN_LOOKS_S = 0.004  # at the run delay, each of which takes about 50 µs
+_STEPS_BEFORE_SLOWING = 200  # a longer run is compared by stretches of many steps
 
 
 def step() -> None:
@@ -43,7 +44,8 @@ class Steps:
             self.seen[key] = source
         if _RANKS[kind] < _RANKS[self.kind]:
             return False
-        if perf_counter() - self.delays[-2] > _BETWEEN_LOOKS_S:
+        slowing = max(1, len(self.ends) / _STEPS_BEFORE_SLOWING)
+        if perf_counter() - self.delays[-2] > _BETWEEN_LOOKS_S * slowing:
             self.delays.extend((perf_counter(), host.run_delay()))
         if kind != self.kind:
             self.kind, self._members = kind, set()
