@@ -27,6 +27,7 @@ class Steps:
     times: tuple[float, ...] = field(repr=False)  # of each
     steady: tuple[float, ...] = field(repr=False)  # of the steady ones, in order
     delays: tuple[float, ...] = field(repr=False)  # how long each of those waited for a CPU core
+    worker_delay: float = field(repr=False)  # and how long a library's thread did, on average
     overhead: float = field(repr=False)  # the cost of measuring that was taken off one of those
     busy: float = field(repr=False)  # the device's time in a step, or 0 if that is unknown
 
@@ -178,6 +179,7 @@ def unit_of(recording: Recording) -> Unit:
         times=tuple(times.tolist()),
         steady=tuple(times[compared].tolist()),
         delays=tuple(delays[compared].tolist()),
+        worker_delay=recording.workers_delayed * float(times[compared].mean()),
         overhead=float(measuring[compared].mean()),
         busy=busy,
     )

@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -99,10 +100,18 @@ def usable_cores() -> int:
     return max(1, min(limits))
 
 
-def run_delay() -> float:
-    """Return for how many seconds this thread has been ready with no core free. Linux only."""
-    figures = _read("/proc/thread-self/schedstat").split()
+def run_delay(thread: str = "/proc/thread-self") -> float:
+    """Return for how many seconds a thread has been ready with no core free. Linux only."""
+    figures = _read(thread, "schedstat").split()
     return int(figures[1]) * 1e-9 if figures else 0.0
+
+
+def worker_delays() -> dict[str, float]:
+    """Return the run delay of each thread that Python did not start, such as OpenMP's."""
+    tasks = "/proc/self/task"
+    found = os.listdir(tasks) if sys.platform == "linux" else []
+    pythons = {str(thread.native_id) for thread in threading.enumerate()}
+    return {each: run_delay(f"{tasks}/{each}") for each in found if each not in pythons}
 
 
 @cache

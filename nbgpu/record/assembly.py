@@ -141,6 +141,7 @@ def assemble(recorder: "Recorder", began: float, returned: float | None, ended: 
         host=np.bincount(log.at, np.diff(log.times, append=span) * log.share, len(known)).tolist(),
         step_ends=moments(edges[1:]),
         delayed=np.minimum(np.diff(delays) / (np.diff(edges) + 1e-12), 1),
+        workers_delayed=min(recorder.steps.worker_delay() / (span or 1), 1),
         step_kind=recorder.steps.kind,
         windows=cover(windows),
         waited=cover([w for w in windows if any(c.source == WAITS for c in w.captures)]),

@@ -129,6 +129,7 @@ class Recording:
     step_ends: Times = field(default_factory=lambda: np.zeros(0))
     step_kind: str = ""  # what ended them
     delayed: Times = field(default_factory=lambda: np.zeros(0))  # each one's share without a core
+    workers_delayed: float = 0.0  # the same of the whole run, for the worst of a library's threads
 
     # Of the windows of detail
     windows: Cover

@@ -32,9 +32,15 @@ class Steps:
         self.kind = ""  # what ends a step; a surer kind replaces the steps of another
         self.ends = array("d")
         self.delays = array("d", (perf_counter(), host.run_delay()))  # more such pairs follow
+        self._workers = host.worker_delays()
         self.seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._members: set[int] = set()  # of this step
         self._expected: set[int] = set()  # of the one before
+
+    def worker_delay(self) -> float:
+        """Return the longest that any thread of a library has been without a core so far."""
+        waits = (now - self._workers.get(each, 0) for each, now in host.worker_delays().items())
+        return max(waits, default=0)
 
     def add(self, kind: str, source: object) -> bool:
         """Note that an optimizer, a model or None ended a turn. Return whether a step has ended."""

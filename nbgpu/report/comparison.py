@@ -244,8 +244,9 @@ def _changes(comparison: Comparison, kind: str) -> Table:
 def _doubts(comparison: Comparison) -> Iterator[str]:
     """Say what made the noise larger than the steps' own spread."""
     times = comparison.times
-    if any(time.delay > _DOUBT_SHARE * time.median for time in times):
-        *others, last = (duration(time.delay) for time in times)
+    waits = [max(time.delay, time.worker_delay) for time in times]
+    if any(wait > _DOUBT_SHARE * time.median for wait, time in zip(waits, times, strict=True)):
+        *others, last = map(duration, waits)
         delays = " and ".join(filter(None, [", ".join(others), last]))
         yield f"The host was busy: a step waited {delays} for a CPU core, which counts as noise."
     for time, same in zip(times, comparison.within_noise, strict=True):

@@ -23,6 +23,7 @@ class Time(NamedTuple):
     usual: tuple[float, float]
     floor: float = 0.0  # what the measurement reads for no work at all
     delay: float = 0.0  # of a step, waiting for a CPU core
+    worker_delay: float = 0.0  # the same for a library's thread, which may or may not hold it up
     overhead: float = 0.0  # of measuring a step, which has been taken off
 
     @property
@@ -50,7 +51,7 @@ def of_steps(steps: Steps) -> Time:
     margin = SMALLEST_DIFFERENCE * max(means) + HOST_SHARE * (max(means) - steps.busy)
     usual, delay = (min(means), max(means) + margin), float(np.mean(steps.delays))
     overhead = steps.overhead * (1 - delay / (float(np.mean(steps.steady)) or 1))
-    return Time(steps.median, steps.steady, usual, delay=delay, overhead=overhead)
+    return Time(steps.median, steps.steady, usual, 0.0, delay, steps.worker_delay, overhead)
 
 
 def within_noise(one: Time, other: Time) -> bool | None:
@@ -61,7 +62,9 @@ def within_noise(one: Time, other: Time) -> bool | None:
     if min(len(one.samples), len(other.samples)) < FEWEST_FOR_SPREAD:
         return None
     # More work waits longer at the same load, so only the wait beyond that is a handicap.
-    crowding = CROWDING * (slow.delay - fast.delay * slow.usual[1] / (fast.usual[1] or 1))
+    more = slow.usual[1] / (fast.usual[1] or 1)
+    crowding = CROWDING * (slow.delay - fast.delay * more)
+    crowding += max(0, slow.worker_delay - fast.worker_delay)
     tracing = TRACING * (slow.overhead - fast.overhead)
     # Either may double a step, and no more: a large change is told at any load.
     handicap = sum(min(max(each, 0), fast.usual[1]) for each in (crowding, tracing))

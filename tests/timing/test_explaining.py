@@ -1,6 +1,9 @@
 """What a comparison says of two runs, on made-up recordings, so that no load can change it."""
 
+import _thread
 import json
+import sys
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +12,7 @@ import pytest
 import nbgpu
 from nbgpu.analysis.trace import analyse
 from nbgpu.frameworks.capture import Capture
+from nbgpu.hardware import host
 from nbgpu.memory.change import MemoryChange
 from nbgpu.record.assembly import combine
 from nbgpu.record.recording import Cover, Recording, Track
@@ -19,7 +23,7 @@ from nbgpu.units import MIB
 TRIALS = 60
 
 
-def looping(lines, delayed=None, first=1):
+def looping(lines, delayed=None, first=1, **more):
     """Return the trace of a loop. `lines` has each line's seconds in every step."""
     seconds = np.column_stack(list(lines.values()))
     edges = np.append(0, np.cumsum(seconds))
@@ -34,6 +38,7 @@ def looping(lines, delayed=None, first=1):
             hits=[0, *[len(seconds)] * len(lines)],
             step_ends=edges[len(lines) :: len(lines)],
             delayed=np.zeros(0) if delayed is None else delayed,
+            **more,
             windows=Cover([0], edges[-1:]),
             events=combine([(Capture(""), 0, 0)], np.asarray),
             source="a test",
@@ -68,6 +73,32 @@ def test_a_wait_for_a_core_is_named_and_is_no_change():
     text = str(nbgpu.compare(looping({"step()": [0.1] * 20}), crowded))
     assert text.startswith("Within the noise: 100 ms and 200 ms a step.")
     assert "waited 0 s and 100 ms for a CPU core" in text
+
+
+def test_a_wait_of_a_librarys_thread_hides_a_change_and_never_makes_one():
+    alone = looping({"step()": [0.1] * 20})
+    text = str(nbgpu.compare(alone, looping({"step()": [0.2] * 20}, workers_delayed=0.5)))
+    assert text.startswith("Within the noise") and "waited 0 s and 100 ms for a CPU core" in text
+    unhindered = looping({"step()": [0.096] * 20}, workers_delayed=0.9)
+    assert nbgpu.compare(alone, unhindered).within_noise[1]
+    assert nbgpu.compare(alone, looping({"step()": [0.2] * 20})).within_noise[1] is False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the wait for a core")
+def test_a_librarys_threads_are_those_that_python_does_not_know():
+    ids, running, done = [], threading.Barrier(3), threading.Event()
+
+    def wait():
+        ids.append(str(threading.get_native_id()))
+        running.wait()
+        done.wait()
+
+    _thread.start_new_thread(wait, ())
+    (known := threading.Thread(target=wait)).start()
+    running.wait()
+    found = host.worker_delays()
+    done.set()
+    assert set(ids) - set(found) == {str(known.native_id)}
 
 
 def test_a_large_change_is_told_at_any_load():
