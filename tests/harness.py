@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass, field
 
@@ -56,7 +57,9 @@ class Kernel:
 
     def __init__(self, env, cwd):
         self.folder = cwd
-        self.manager = KernelManager()
+        # Not TCP, where kernels that start at once can be given the same free port.
+        self._sockets = tempfile.TemporaryDirectory()
+        self.manager = KernelManager(transport="ipc", ip=f"{self._sockets.name}/kernel")
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
         self.manager.start_kernel(env=env, cwd=cwd, stderr=subprocess.DEVNULL)
@@ -123,6 +126,7 @@ class Kernel:
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        self._sockets.cleanup()
 
 
 def run_script(code, env, cwd, arguments=("-c",)):
