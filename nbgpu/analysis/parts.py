@@ -113,7 +113,7 @@ def live_at(
         role = role_of(block, replay)
         kind = LiveMemory(0, source=EARLIER, role=role, shape=shape, dtype=dtype)
         if (made := block.made) and made.line:
-            layer, operator = made.layers[-1] if made.layers else None, made.operator or None
+            layer, operator = made.layer, made.operator or None
             where = made.line._asdict()
             kind = replace(kind, **where, layer=layer, operator=operator, phase=made.place.phase)
         alike[kind].append(block.size)

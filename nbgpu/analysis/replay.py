@@ -57,6 +57,10 @@ class Context(NamedTuple):
     def line(self) -> Line | None:
         return self.place.lines[-1] if self.place.lines else None
 
+    @property
+    def layer(self) -> str | None:
+        return self.layers[-1] if self.layers else None
+
 
 Fact: TypeAlias = tuple[Context, Change | Reading | Census | None]  # None: the line has changed
 

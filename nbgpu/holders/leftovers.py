@@ -11,11 +11,11 @@ from types import FrameType
 from nbgpu import log
 from nbgpu.frameworks import heap
 from nbgpu.frameworks.out_of_memory import chain
+from nbgpu.record.stacks import RESUMABLE
 
 OUTPUTS, LAST, EARLIER = "the output cache", "the last traceback", "earlier tracebacks"
 
 _LAST = ("last_exc", "last_value", "last_traceback", "last_type")
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def last_errors() -> list[BaseException]:
@@ -44,7 +44,7 @@ def ended(frames: Iterable[FrameType]) -> list[FrameType]:
     if sys.version_info >= (3, 11):
         frames = filter(gc.is_tracked, frames)
     else:
-        frames = (frame for frame in frames if not frame.f_code.co_flags & _RESUMABLE)
+        frames = (frame for frame in frames if not frame.f_code.co_flags & RESUMABLE)
     running = _running()
     return [f for f in frames if id(f) not in running and f.f_code.co_flags & inspect.CO_OPTIMIZED]
 

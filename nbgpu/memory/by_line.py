@@ -227,7 +227,7 @@ class ByLine:
             leak = replace(
                 leak,
                 line=made.line,
-                layer=made.layers[-1] if made.layers else None,
+                layer=made.layer,
                 role=parts.role_of(found.block, replay),
                 holder=path_to(found.addresses, device.uuid, self._variables, _SEARCH_S),
                 concatenates=found.concatenates,

@@ -13,7 +13,7 @@ from nbgpu.errors import DeviceError, UsageError
 from nbgpu.frameworks.base import CPU
 from nbgpu.frameworks.pools import PeakWatch, Pooled, PoolStats
 from nbgpu.memory.change import DeviceChange, MemoryChange
-from nbgpu.memory.process import resident
+from nbgpu.memory.process import resident, resident_record
 from nbgpu.monitor.cuda_state import read_cuda_state, read_pools
 from nbgpu.monitor.history import HISTORY
 from nbgpu.monitor.sources import HOST, Reading, choose
@@ -117,8 +117,8 @@ class MemoryTracker:
             before = self._latest.get(source.uuid)
             reading = self._latest[source.uuid] = source.read(before)
             if reading and reading.own is not None:
-                own = PoolStats(PROCESS, source.uuid, reading.own, None)
-                pools.append(resident() if source.uuid == CPU else own)
+                record = resident_record() if source.uuid == CPU else None
+                pools.append(PoolStats(PROCESS, source.uuid, reading.own, None, record))
                 if due or not before or reading.own > (before.own or 0):
                     HISTORY.add(source, reading)
                     self._recorded = reading.time

@@ -150,7 +150,6 @@ def assemble(recorder: "Recorder", began: float, returned: float | None, ended: 
         events=combine(captures, moments),
         allocations=timed(lambda capture: capture.allocations),
         tensors=timed(lambda capture: capture.tensors),
-        listed=cover([w for w in windows if any(c.allocations is not None for c in w.captures)]),
         layers=dict(follower.layers.types),
         source=" and ".join(used) or "Python's lines",
         device="GPU" if "GPU" in devices else next(iter(devices), None),

@@ -17,7 +17,7 @@ import numpy as np
 from nbgpu.record.recording import Cover, Events, Numbers, Recording, Times
 
 # The events stand apart, as Perfetto reads them. The others serve only while memory is analysed.
-_LEFT_OUT = {Recording: ("events", "clock", "allocations", "tensors", "listed")}
+_LEFT_OUT = {Recording: ("events", "clock", "allocations", "tensors")}
 
 
 @cache

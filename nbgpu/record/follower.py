@@ -4,7 +4,6 @@ That slows it, so it is on only in a window of detail. It uses `sys.settrace`, w
 each event is passed on to the debugger or coverage tool that had it.
 """
 
-import inspect
 import math
 import sys
 import weakref
@@ -22,6 +21,7 @@ from nbgpu.record.layers import Layers
 from nbgpu.record.source import SourceFile
 from nbgpu.record.stacks import (
     NOWHERE,
+    RESUMABLE,
     UNFOLLOWED,
     UNKNOWN,
     Code,
@@ -35,7 +35,6 @@ TRIVIAL_S = 2.5e-6  # a quicker line has called no operator and launched nothing
 HOT_LINES = 200  # trivial ones in a row, after which a loop is left alone
 # A profiler does not say how many events it holds. These are rough numbers for each thing seen.
 _PER_MODULE, _PER_LINE, _PER_TRIVIAL_LINE, _PER_ARRAY_CALL, _PER_CALL = 40, 6, 0.25, 0.5, 0.1
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _UNTIMED_S = 0.4e-6  # what Python takes to call back, or to call back and be told no
 # It is native, so that torch.compile finds no frame of ours to compile, and it does nothing.
 _IGNORE: Any = partial(sys.audit, "nbgpu.unfollowed")
@@ -257,7 +256,7 @@ class Follower:
         """Return whether all that the call has left to do is trivial, or a few operators."""
         ahead = {source[number].number for *_, number in frame.f_code.co_lines() if number}
         later = {number for number in ahead & source.calling if number > min(seen)}
-        returns = not frame.f_code.co_flags & _RESUMABLE
+        returns = not frame.f_code.co_flags & RESUMABLE
         return returns and not self.other and seen >= later | ahead & source.looped
 
     def resume(self, place: int) -> None:

@@ -318,6 +318,8 @@ class Recorder:
     def _needs_detail(self, number: int) -> bool:
         if self._wanted:
             return number + 1 == self._wanted[0]
+        if self._looks and number != _SECOND_LOOK:
+            return False
         steady = [each for each in self._detailed[-_SECOND_LOOK:] if each > 2]
         if number == _SECOND_LOOK and steady:
             ends = self.steps.ends

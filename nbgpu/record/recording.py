@@ -139,7 +139,6 @@ class Recording:
     events: Events
     allocations: Sequence[Allocation] = ()  # PyTorch's, in order
     tensors: Sequence[Tensor] = ()  # the larger inputs of its operators, in order
-    listed: Cover = field(default_factory=Cover)  # when those are complete
     layers: Mapping[str, str] = field(default_factory=dict)  # the type of each, by name
 
     source: str  # in words

@@ -22,6 +22,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 _PLUMBING = {"nbgpu", "numpy", *LIBRARIES, *sys.stdlib_module_names}
 _MOST_LINES = 32  # in a place; only recursion goes deeper
 _COPYS_OWN_REFERENCES = 3  # the frame's, a variable and an argument
+RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 NOWHERE, UNKNOWN = 0, -1  # as numbers of places: outside the user's code, and not followed
 UNFOLLOWED = "unfollowed"  # the activity in a hot loop that the follower leaves alone
 

@@ -1,6 +1,6 @@
 """The change and the peak over a cell: one line a device and, by line, what the peak is made of."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,7 +11,6 @@ from nbgpu.analysis.replay import LineMemory
 from nbgpu.frameworks.base import CPU
 from nbgpu.frameworks.landmarks import OTHER
 from nbgpu.memory.change import DeviceChange, MemoryChange
-from nbgpu.record.layers import in_any_block
 from nbgpu.record.source import Line
 from nbgpu.report.blocks import (
     BLUE,
@@ -35,6 +34,7 @@ from nbgpu.report.blocks import (
     Table,
     Words,
 )
+from nbgpu.report.layers import folded
 from nbgpu.report.memory import signed, title
 from nbgpu.report.memory_advice import advice
 from nbgpu.result import layout
@@ -210,18 +210,10 @@ def _allocators(change: MemoryChange) -> Table:
 
 
 def _layers(change: MemoryChange) -> Table:
-    groups = defaultdict(list)
-    for layer in change.layers:
-        groups[in_any_block(layer.name), layer.type].append(layer)
-    sizes = {key: sum(layer.size for layer in group) for key, group in groups.items()}
+    sizes = [(sum(each.size for each in group), cells) for group, cells in folded(change.layers)]
     rows: list[list[Cell]] = [
-        [
-            format_size(size),
-            _share(size, change),
-            f"{len(group)} × {kind}" if len(group := groups[name, kind]) > 1 else kind,
-            Code(name if len(group) > 1 else group[0].name),
-        ]
-        for (name, kind), size in sorted(sizes.items(), key=lambda item: -item[1])
+        [format_size(size), _share(size, change), *cells]
+        for size, cells in sorted(sizes, key=lambda row: -row[0])
     ]
     header = ["At the peak", "", "Type", "Layer, with its children"]
     return Table(header, rows, right=(0,), shown=_MOST_LAYERS)

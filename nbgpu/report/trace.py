@@ -1,13 +1,11 @@
 """A trace: its answer first, then its steps, phases and timeline, and its tables folded."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from nbgpu.analysis.steps import Steps
 from nbgpu.analysis.tables import Layer, Operation, TracedLine
 from nbgpu.analysis.trace import Trace
 from nbgpu.frameworks.capture import HOST
-from nbgpu.record.layers import in_any_block
 from nbgpu.record.source import AtLine
 from nbgpu.report.blocks import (
     BLUE,
@@ -25,6 +23,7 @@ from nbgpu.report.blocks import (
     Strong,
     Table,
 )
+from nbgpu.report.layers import folded
 from nbgpu.report.trace_lanes import timeline
 from nbgpu.result import layout
 from nbgpu.units import format_duration as duration
@@ -108,20 +107,13 @@ def _lines(lines: Sequence[TracedLine]) -> Table:
 
 
 def _layers(layers: Sequence[Layer]) -> Table:
-    groups = defaultdict(list)
-    for layer in layers:
-        groups[in_any_block(layer.name), layer.type].append(layer)
-    sums = {
-        key: (sum(each.forward for each in group), sum(each.backward for each in group))
-        for key, group in groups.items()
-    }
+    sums = [
+        ((sum(each.forward for each in group), sum(each.backward for each in group)), cells)
+        for group, cells in folded(layers)
+    ]
     rows: list[list[Cell]] = [
-        [
-            *(duration(each) if each else "" for each in sums[name, kind]),
-            f"{len(group)} × {kind}" if len(group := groups[name, kind]) > 1 else kind,
-            Code(name if len(group) > 1 else group[0].name),
-        ]
-        for name, kind in sorted(sums, key=lambda key: -sum(sums[key]))
+        [*(duration(each) if each else "" for each in times), *cells]
+        for times, cells in sorted(sums, key=lambda row: -sum(row[0]))
     ]
     header = ["forward", "backward", "type", "layer, with its children"]
     return Table(header, rows, right=(0, 1), shown=_MOST_LAYERS)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,7 +77,7 @@ class Comparison(Result):
         """Whether the times are those of a steady step, which needs steps in every run."""
         return all(run.trace and run.trace.steps for run in self.runs)
 
-    @property
+    @cached_property
     def times(self) -> tuple[noise.Time, ...]:
         steps = [run.trace.steps for run in self.runs if run.trace and run.trace.steps]
         if self.per_step:

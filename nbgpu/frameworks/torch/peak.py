@@ -214,7 +214,7 @@ class _Watch(PeakWatch):
             self.times[uuid] = entry["time_us"] * 1e-6 - time.time() + time.perf_counter()
         then, now = start.after.get(ordinal, _Counters()), end.before.get(ordinal, _Counters())
         return (
-            level + sum(sizes) == final
+            levels[-1] == final
             and len(sizes) >= now.events - then.events
             and sum(size for size in sizes if size > 0) >= now.allocated - then.allocated
         )
