@@ -84,8 +84,8 @@ class Run:
 
     def stop_following(self) -> None:
         """Say that the user's code has returned. The devices may still be working."""
+        self.returned = perf_counter()  # first, or a sample of the stopping would count
         self.recorder.stop_following()
-        self.returned = perf_counter()
 
     @property
     def seen(self) -> list[Any]:
